@@ -1,0 +1,81 @@
+"""IR that converts vectors between storage and compute precision, rounding to nearest even."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from fusednorm.kernels.cpu.vector import I32, LANES, broadcast
+
+STORAGE = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "float16": ir.IntType(16), "bfloat16": ir.IntType(16)}
+SHORTS, INTS, HALVES, FLOATS = (ir.VectorType(t, LANES) for t in (ir.IntType(16), I32, ir.HalfType(), ir.FloatType()))
+
+
+def _converts_float16(context: Any) -> bool:
+    # Without F16C, LLVM calls a runtime routine that the JIT does not link.
+    triple, _, features = context.codegen().magic_tuple()
+    return not triple.startswith("x86") or "+f16c" in features
+
+
+def _ints(builder: Any, value: int) -> Any:
+    return broadcast(builder, I32(value))
+
+
+def _resize(builder: Any, value: Any, target: Any) -> Any:
+    if value.type == target:
+        return value
+    return builder.fptrunc(value, target) if target == FLOATS else builder.fpext(value, target)
+
+
+def widen(context: Any, builder: Any, raw: Any, storage: str, target: Any) -> Any:
+    if storage == "bfloat16":
+        raw = builder.bitcast(builder.shl(builder.zext(raw, INTS), _ints(builder, 16)), FLOATS)
+    elif storage == "float16" and _converts_float16(context):
+        raw = builder.fpext(builder.bitcast(raw, HALVES), FLOATS)
+    elif storage == "float16":
+        raw = _widen_float16(builder, raw)
+    return _resize(builder, raw, target)
+
+
+def narrow(context: Any, builder: Any, value: Any, storage: str) -> Any:
+    if storage == "float64":
+        return _resize(builder, value, ir.VectorType(STORAGE[storage], LANES))
+    value = _resize(builder, value, FLOATS)
+    if storage == "bfloat16":
+        bits = _round_off(builder, builder.bitcast(value, INTS), 16)
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, _ints(builder, 0x7FC0), bits), SHORTS)
+    if storage == "float16" and _converts_float16(context):
+        return builder.bitcast(builder.fptrunc(value, HALVES), SHORTS)
+    return _narrow_float16(builder, value) if storage == "float16" else value
+
+
+def _round_off(builder: Any, bits: Any, dropped: int) -> Any:
+    odd = builder.and_(builder.lshr(bits, _ints(builder, dropped)), _ints(builder, 1))
+    below_half = _ints(builder, (1 << dropped - 1) - 1)
+    return builder.lshr(builder.add(builder.add(bits, below_half), odd), _ints(builder, dropped))
+
+
+def _widen_float16(builder: Any, raw: Any) -> Any:
+    bits = builder.zext(raw, INTS)
+    magnitude = builder.shl(builder.and_(bits, _ints(builder, 0x7FFF)), _ints(builder, 13))
+    rebiased = builder.fmul(builder.bitcast(magnitude, FLOATS), broadcast(builder, ir.FloatType()(2.0**112)))
+    is_finite = builder.icmp_unsigned("<", magnitude, _ints(builder, 0x7C00 << 13))
+    wide = builder.select(
+        is_finite, builder.bitcast(rebiased, INTS), builder.or_(magnitude, _ints(builder, 0x7F800000))
+    )
+    sign = builder.shl(builder.and_(bits, _ints(builder, 0x8000)), _ints(builder, 16))
+    return builder.bitcast(builder.or_(wide, sign), FLOATS)
+
+
+def _narrow_float16(builder: Any, value: Any) -> Any:
+    bits = builder.bitcast(value, INTS)
+    magnitude = builder.and_(bits, _ints(builder, 0x7FFFFFFF))
+    # Adding 0.5 leaves a subnormal's bits, rounded, at the bottom of the mantissa.
+    aligned = builder.fadd(builder.bitcast(magnitude, FLOATS), broadcast(builder, ir.FloatType()(0.5)))
+    half = builder.sub(builder.bitcast(aligned, INTS), _ints(builder, 126 << 23))
+    normal = _round_off(builder, builder.sub(magnitude, _ints(builder, 112 << 23)), 13)
+    infinity, nan = _ints(builder, 0x7C00), _ints(builder, 0x7E00)
+    for start, result in (113 << 23, normal), (143 << 23, infinity), (0x7F800001, nan):
+        half = builder.select(builder.icmp_unsigned(">=", magnitude, _ints(builder, start)), result, half)
+    sign = builder.and_(builder.lshr(bits, _ints(builder, 16)), _ints(builder, 0x8000))
+    return builder.trunc(builder.or_(half, sign), SHORTS)

@@ -1,0 +1,184 @@
+"""Normalisation by channel statistics, forward and backward."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusednorm.kernels import ChannelNorm
+from fusednorm.kernels.triton.activations import activate, through_activation
+from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.memory import load, store
+from fusednorm.kernels.triton.moments import store_state
+from fusednorm.kernels.triton.partials import finish
+from fusednorm.kernels.triton.plans import channel_plan
+from fusednorm.kernels.triton.tiles import locate, tile_at
+from fusednorm.kernels.triton.welford import inverse_std, row_sum
+
+
+@triton.jit
+def _statistic(slot: tl.tensor, pool: tl.tensor, POOLED: tl.constexpr) -> tl.tensor:
+    return slot // tl.cast(pool, slot.dtype) if POOLED else slot
+
+
+@triton.jit
+def _load_state(state: tl.tensor, plane: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """Count, hi, lo and variance."""
+    plane = tl.cast(plane, tl.int64)
+    count = tl.load(state, mask=live, other=1.0)
+    hi, lo = tl.load(state + plane, mask=live, other=0.0), tl.load(state + 2 * plane, mask=live, other=0.0)
+    return count, hi, lo, tl.load(state + 3 * plane, mask=live, other=1.0) / count
+
+
+@triton.jit
+def _load_affine(weight: tl.tensor, bias: tl.tensor, index: tl.tensor, live: tl.tensor, rstd: tl.tensor) -> tl.tuple:
+    scale = rstd if weight is None else rstd * load(weight + index, live, rstd.dtype)
+    return scale, tl.zeros_like(rstd) if bias is None else load(bias + index, live, rstd.dtype)
+
+
+@triton.jit
+def _affine(
+    d: tl.tensor, scale: tl.tensor, shift: tl.tensor, residual: tl.tensor, offsets: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    # An explicit fma, so that backward finds the same side of a ReLU as forward did.
+    z = tl.fma(d, tl.broadcast_to(scale, d.shape), tl.broadcast_to(shift, d.shape))
+    if residual is not None:
+        z += load(residual + offsets, mask, d.dtype)
+    return z
+
+
+@kernel
+def normalize_kernel(
+    x: tl.tensor, stats: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    y: tl.tensor, running_mean: tl.tensor, running_var: tl.tensor,
+    samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
+    statistics: tl.int64, pool: tl.int64, eps: tl.float64,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
+    POOLED: tl.constexpr, ACTIVATION: tl.constexpr, ONLY_CENTRE: tl.constexpr,
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = stats.dtype.element_ty
+    part, channel, slot, live, count, walk = locate(
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, True
+    )
+    if running_mean is None:
+        _, hi, lo, variance = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live)
+    else:
+        hi, variance = load(running_mean + channel, live, ACC), load(running_var + channel, live, ACC)
+        lo = tl.zeros_like(hi)
+        store_state(stats + channel, statistics, live & (part == 0), (lo + 1.0, hi, lo, variance))
+    if ONLY_CENTRE:
+        scale, shift = _load_affine(weight, bias, slot, live, tl.full(hi.shape, 1.0, ACC))
+    else:
+        scale, shift = _load_affine(weight, bias, channel, live, inverse_std(variance, eps))
+    steps = tl.cdiv(count, BLOCK_R)
+    for step in range(steps):
+        offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
+        z = _affine((load(x + offsets, mask, ACC) - hi) - lo, scale, shift, residual, offsets, mask)
+        store(y + offsets, activate(z, ACTIVATION), mask)
+
+
+@kernel
+def grad_sums_kernel(
+    x: tl.tensor, stats: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    dy: tl.tensor, dresidual: tl.tensor, partials: tl.tensor,
+    samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
+    statistics: tl.int64, pool: tl.int64, eps: tl.float64, plane: tl.int64,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
+    POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = stats.dtype.element_ty
+    part, channel, slot, live, count, walk = locate(
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, False
+    )
+    _, hi, lo, variance = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live)
+    rstd = inverse_std(variance, eps)
+    scale, shift = _load_affine(weight, bias, channel, live, rstd)
+    totals, products = tl.zeros((BLOCK_C, BLOCK_R), ACC), tl.zeros((BLOCK_C, BLOCK_R), ACC)
+    for step in range(tl.cdiv(count, BLOCK_R)):
+        offsets, mask = tile_at(walk, step, BLOCK_R, INTERLEAVED)
+        d = tl.where(mask, (load(x + offsets, mask, ACC) - hi) - lo, 0.0)
+        g = load(dy + offsets, mask, ACC)
+        if ACTIVATION is not None:
+            g = through_activation(g, _affine(d, scale, shift, residual, offsets, mask), ACTIVATION)
+            if dresidual is not None:
+                store(dresidual + offsets, g, mask)
+        totals += g
+        products += g * d
+    at = partials + part * statistics * pool + slot
+    tl.store(at, row_sum(totals), mask=live)
+    tl.store(at + plane, row_sum(products) * rstd, mask=live)
+
+
+@kernel
+def grad_input_kernel(
+    x: tl.tensor, stats: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    dy: tl.tensor, sums: tl.tensor, dx: tl.tensor,
+    samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
+    statistics: tl.int64, pool: tl.int64, eps: tl.float64,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
+    POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = stats.dtype.element_ty
+    _, channel, slot, live, count, walk = locate(
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, True
+    )
+    statistic = _statistic(slot, pool, POOLED)
+    population, hi, lo, variance = _load_state(stats + statistic, statistics, live)
+    rstd = inverse_std(variance, eps)
+    scale, shift = _load_affine(weight, bias, channel, live, rstd)
+    if sums is not None:
+        constant = load(sums + statistic, live, ACC) / population * rstd
+        slope = load(sums + statistics + statistic, live, ACC) / population * rstd
+    steps = tl.cdiv(count, BLOCK_R)
+    for step in range(steps):
+        offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
+        g = load(dy + offsets, mask, ACC)
+        if sums is not None or ACTIVATION is not None:
+            d = (load(x + offsets, mask, ACC) - hi) - lo
+        if ACTIVATION is not None:
+            g = through_activation(g, _affine(d, scale, shift, residual, offsets, mask), ACTIVATION)
+        g *= scale
+        if sums is not None:
+            g -= d * rstd * slope + constant
+        store(dx + offsets, g, mask)
+
+
+_launch_normalize = Launcher(normalize_kernel)
+_launch_grad_sums, _launch_grad_input = Launcher(grad_sums_kernel), Launcher(grad_input_kernel)
+
+
+def _launch(
+    launcher: Launcher,
+    norm: ChannelNorm,
+    tensors: tuple[Tensor | None, ...],
+    numbers: tuple[int, ...] = (),
+    constants: tuple[bool, ...] = (),
+) -> None:
+    x, view, stats, eps, weight, bias, residual, activation = norm
+    plan = channel_plan(view, x.get_device())
+    launcher(
+        plan.programs,
+        plan.warps,
+        (x, stats, weight, bias, residual, *tensors),
+        (*plan.sizes, view.slots // view.pool, view.pool, float(eps or 0), *numbers),
+        (*plan.constants, view.pool > 1, activation, *constants),
+    )
+
+
+def normalize(norm: ChannelNorm, y: Tensor, running: tuple[Tensor, Tensor] | None = None) -> None:
+    _launch(_launch_normalize, norm, (y, *(running or (None, None))), constants=(norm.eps is None,))
+
+
+def grad_sums(
+    norm: ChannelNorm, dy: Tensor, dresidual: Tensor | None, dweight: Tensor | None, dbias: Tensor | None
+) -> Tensor:
+    view = norm.view
+    parts = channel_plan(view, dy.get_device()).parts
+    partials = norm.stats.new_empty((2, parts, view.samples, view.channels))
+    sums = norm.stats.new_empty((2, view.slots // view.pool))
+    _launch(_launch_grad_sums, norm, (dy, dresidual, partials), (parts * view.slots,))
+    finish(partials, dweight, dbias, norm.weight, sums, view.pool)
+    return sums
+
+
+def grad_input(norm: ChannelNorm, dy: Tensor, sums: Tensor | None, dx: Tensor) -> None:
+    _launch(_launch_grad_input, norm, (dy, sums, dx))

@@ -1,0 +1,154 @@
+"""Partial Welford states of tiles, and their merge."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusednorm.kernels import Report
+from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.memory import load, store
+from fusednorm.kernels.triton.plans import cdiv, channel_plan, summing_tile
+from fusednorm.kernels.triton.tiles import locate, offsets_at, tile_at
+from fusednorm.kernels.triton.welford import (
+    centre,
+    divide,
+    finite_or_zero,
+    pool_lanes,
+    root,
+    row_sum,
+    second_moment,
+    update_lanes,
+)
+from fusednorm.layout import ChannelView, accumulator
+
+
+@triton.jit
+def store_state(state: tl.tensor, plane: tl.tensor, live: tl.tensor, values: tl.tuple) -> None:
+    for index in tl.static_range(4):
+        tl.store(state + index * plane, values[index], mask=live)
+
+
+@kernel
+def moments_kernel(
+    x: tl.tensor, states: tl.tensor,
+    samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = states.dtype.element_ty
+    part, _, slot, live, count, walk = locate(
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, False
+    )
+    offsets, mask = tile_at(walk, 0, BLOCK_R, INTERLEAVED)
+    first = load(x + offsets, mask, ACC)
+    pivot = load(x + offsets_at(walk, 0, INTERLEAVED), live, ACC)
+    # Each tile is requested a step before its use, so that memory is busy during the arithmetic.
+    offsets, next_mask = tile_at(walk, 1, BLOCK_R, INTERLEAVED)
+    upcoming = tl.load(x + offsets, mask=next_mask, other=0.0)
+    hi = centre(first, mask, pivot, tl.minimum(count, BLOCK_R).to(ACC))
+    total = tl.where(mask, first - hi, 0.0)
+    m2 = tl.zeros_like(total)
+    for step in range(1, tl.cdiv(count, BLOCK_R)):
+        d = upcoming.to(ACC) - hi
+        offsets, next_mask = tile_at(walk, step + 1, BLOCK_R, INTERLEAVED)
+        upcoming = tl.load(x + offsets, mask=next_mask, other=0.0)
+        total, m2 = update_lanes(total, m2, d, tile_at(walk, step, BLOCK_R, INTERLEAVED)[1], tl.cast(step, ACC))
+    lo, squares = pool_lanes(total, m2, count)
+    slots = tl.cast(samples, tl.int64) * tl.cast(channels, tl.int64)
+    store_state(states + part * 4 * slots + slot, slots, live, (count.to(ACC), hi, lo, squares))
+
+
+@triton.jit
+def _load_states(
+    states: tl.tensor, live: tl.tensor, start: tl.tensor, sizes: tl.tuple, TERMS: tl.constexpr
+) -> tl.tuple:
+    terms, slots, pool = sizes
+    term = start + tl.arange(0, TERMS)[None, :]
+    at, mask = states + term // pool * 4 * slots + term % pool, live & (term < terms)
+    count = tl.load(at, mask=mask, other=0.0)
+    hi, lo = tl.load(at + slots, mask=mask, other=0.0), tl.load(at + 2 * slots, mask=mask, other=0.0)
+    return count, hi, lo, tl.load(at + 3 * slots, mask=mask, other=0.0)
+
+
+@triton.jit
+def _report(out: tl.tensor, value: tl.tensor, live: tl.tensor, momentum: tl.tensor, BLEND: tl.constexpr) -> None:
+    if BLEND:
+        value = load(out, live, value.dtype) * (1.0 - momentum) + value * momentum
+        # Several threads hold each value: all must have read the old one before any writes.
+        tl.debug_barrier()
+    store(out, value, live)
+
+
+@kernel
+def merge_kernel(
+    states: tl.tensor, stats: tl.tensor, mean: tl.tensor, spread: tl.tensor, batches: tl.tensor,
+    parts: tl.int64, slots: tl.int64, pool: tl.int64, correction: tl.float64, momentum: tl.float64,
+    OUTPUTS: tl.constexpr, TERMS: tl.constexpr, ROOT: tl.constexpr, BLEND: tl.constexpr,
+) -> None:  # fmt: skip
+    """Chan's merge of many states at once, by the same centred sums as the values in a tile."""
+    ACC: tl.constexpr = states.dtype.element_ty
+    slots, pool = tl.cast(slots, tl.int64), tl.cast(pool, tl.int32)
+    statistics, terms = slots // pool, tl.cast(parts, tl.int32) * pool
+    statistic = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    live, sizes = statistic < statistics, (terms, slots, pool)
+    states += statistic * pool
+
+    counts = tl.zeros((OUTPUTS, TERMS), ACC)
+    highest = tl.full((OUTPUTS, TERMS), float("-inf"), ACC)
+    for start in range(0, terms, TERMS):
+        n, part_hi, _, _ = _load_states(states, live, start, sizes, TERMS)
+        counts += n
+        highest = tl.where(n > 0, tl.maximum(highest, part_hi), highest)
+    count, pivot = row_sum(counts), finite_or_zero(tl.max(highest, axis=1, keep_dims=True))
+    divisor = tl.maximum(count, 1.0)
+
+    totals = tl.zeros((OUTPUTS, TERMS), ACC)
+    for start in range(0, terms, TERMS):
+        n, part_hi, part_lo, _ = _load_states(states, live, start, sizes, TERMS)
+        totals += n * ((part_hi - pivot) + part_lo)
+    hi = finite_or_zero(pivot + row_sum(totals) / divisor)
+
+    totals, squares = tl.zeros((OUTPUTS, TERMS), ACC), tl.zeros((OUTPUTS, TERMS), ACC)
+    for start in range(0, terms, TERMS):
+        n, part_hi, part_lo, part_m2 = _load_states(states, live, start, sizes, TERMS)
+        delta = (part_hi - hi) + part_lo
+        totals += n * delta
+        squares += part_m2 + n * delta * delta
+    total = row_sum(totals)
+    lo = divide(total, divisor)
+    m2 = second_moment(row_sum(squares), total, lo)
+    store_state(stats + statistic, statistics, live, (count, hi, lo, m2))
+
+    freedom = tl.maximum(count.to(tl.float64) - tl.full((), correction, tl.float64), 0.0).to(ACC)
+    rate = tl.full((), momentum, ACC) if batches is None else 1.0 / tl.load(batches).to(ACC)
+    if BLEND:
+        live = live & (freedom > 0)
+    if mean is not None:
+        _report(mean + statistic, hi + lo, live, rate, BLEND)
+    if spread is not None:
+        variance = divide(m2, freedom)
+        _report(spread + statistic, root(variance) if ROOT else variance, live, rate, BLEND)
+
+
+_launch_moments, _launch_merge = Launcher(moments_kernel), Launcher(merge_kernel)
+
+
+def moments(x: Tensor, view: ChannelView) -> Tensor:
+    plan = channel_plan(view, x.get_device())
+    states = x.new_empty((plan.parts, 4, view.slots), dtype=accumulator(x.dtype))
+    _launch_moments(plan.programs, plan.warps, (x, states), plan.sizes, plan.constants)
+    return states
+
+
+def merge(states: Tensor, pool: int, report: Report) -> Tensor:
+    parts, _, slots = states.shape
+    mean, spread, correction, take_root, momentum, batches = report
+    stats = states.new_empty((4, slots // pool))
+    outputs, terms = summing_tile(slots // pool, parts * pool)
+    _launch_merge(
+        cdiv(slots // pool, outputs),
+        4,
+        (states, stats, mean, spread, batches),
+        (parts, slots, pool, float(correction), float(momentum or 0)),
+        (outputs, terms, take_root, momentum is not None or batches is not None),
+    )
+    return stats
