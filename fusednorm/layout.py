@@ -37,6 +37,11 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def new_like(dense: Tensor, dtype: torch.dtype) -> Tensor:
+    # Parsing the keyword costs torch about half as much again as a small allocation.
+    return torch.empty_like(dense) if dense.dtype is dtype else torch.empty_like(dense, dtype=dtype)
+
+
 def packed(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 

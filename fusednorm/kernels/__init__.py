@@ -30,7 +30,6 @@ class RowNorm(NamedTuple):
     """y = x̂ * (weight + weight_offset) + bias over contiguous rows; RMSNorm does not centre."""
 
     x: Tensor
-    width: int
     center: bool
     weight: Tensor | None
     weight_offset: float

@@ -85,4 +85,6 @@ def activate(z: Vector, activation: int) -> Vector:
 
 @inlined
 def through_activation(dy: Vector, z: Vector, activation: int) -> Vector:
+    if activation == NONE:
+        return dy
     return where(z <= 0, 0, dy) if activation == RELU else dy * _smooth_slope(z, activation)

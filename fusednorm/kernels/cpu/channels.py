@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from fusednorm.kernels import ACTIVATIONS, COUNT, HI, LO, M2, ChannelNorm
-from fusednorm.kernels.cpu.activations import NONE, activate, through_activation
+from fusednorm.kernels.cpu.activations import activate, through_activation
 from fusednorm.kernels.cpu.launch import Kernel
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, prefetch, present, store
+from fusednorm.kernels.cpu.pages import prefer_huge_pages
 from fusednorm.kernels.cpu.partials import finish
-from fusednorm.kernels.cpu.plans import RUN, tiling
+from fusednorm.kernels.cpu.plans import tiling
+from fusednorm.kernels.cpu.strips import Sums, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.tiles import (
     Tile,
     load_unit,
@@ -52,12 +54,52 @@ def _coefficients(table: Pointer, unit: int) -> tuple[Vector, ...]:
 
 
 @inlined
-def _affine(d: Vector, scale: Vector, bias: Vector, residual: Pointer, at: int, live: int, ahead: int) -> Vector:
-    z = fma(d, scale, bias)
+def _centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector, Vector]:
+    """x less its mean, and the activation's argument."""
+    x, residual, _, ahead = source
+    hi, lo, scale, shift = coefficients
+    prefetch(x, at + ahead)
+    d = (load_or(x, at, live, hi) - hi) - lo
+    z = fma(d, scale, shift)
     if present(residual):
         prefetch(residual, at + ahead)
         z += load(residual, at, live)
-    return z
+    return d, z
+
+
+@inlined
+def _behind_activation(at: int, live: int, source: Any, coefficients: Any, dy: Pointer) -> tuple[Vector, Vector]:
+    """x less its mean, and the gradient of the activation's argument."""
+    d, z = _centred(at, live, source, coefficients)
+    prefetch(dy, at + source[3])
+    return d, through_activation(load(dy, at, live), z, source[2])
+
+
+@over_strip
+def _normalize_strip(at: int, live: int, source: Any, coefficients: Any, y: Pointer) -> None:
+    prefetch(y, at + source[3])
+    store(y, at, live, activate(_centred(at, live, source, coefficients)[1], source[2]))
+
+
+@summed_over_strip
+def _sum_strip(sums: Sums, at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dresidual: Pointer) -> Sums:
+    d, g = _behind_activation(at, live, source, coefficients, dy)
+    if present(dresidual):
+        prefetch(dresidual, at + source[3])
+        store(dresidual, at, live, g)
+    return sums[0] + g, fma(g, d, sums[1])
+
+
+@over_strip
+def _grad_strip(
+    at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dx: Pointer, sums: Pointer, terms: Any
+) -> None:
+    d, g = _behind_activation(at, live, source, coefficients, dy)
+    rstd, constant, slope = terms
+    prefetch(dx, at + source[3])
+    store(
+        dx, at, live, fma(g, coefficients[2], fma(d * rstd, slope, constant)) if present(sums) else g * coefficients[2]
+    )
 
 
 def _record(first: int, last: int, arguments: Any) -> None:
@@ -72,55 +114,34 @@ def _record(first: int, last: int, arguments: Any) -> None:
 
 def _normalize(first: int, last: int, arguments: Any) -> None:
     x, stats, weight, bias, residual, y, activation = arguments[0][:7]
-    sizes, geometry, eps = arguments[0][7:10], arguments[0][10:16], arguments[0][16]
+    sizes, geometry, eps = arguments[0][7:10], arguments[0][10:17], arguments[0][17]
     table = new_table(x)
     for task in range(first, last):
         tile = locate(task, geometry)
+        source = (x, residual, activation, tile.ahead)
         _fill(table, tile, stats, weight, bias, sizes, eps)
         for row in range(0, tile.rows, tile.row_step):
             for unit in range(tile.units):
-                strip = strip_at(tile, row, unit)
-                hi, lo, scale, shift = _coefficients(table, unit)
-                for i in range(strip.steps):
-                    at, live = strip.offset + i * strip.stride, strip.live - i * strip.shrink
-                    prefetch(x, at + strip.ahead)
-                    prefetch(y, at + strip.ahead)
-                    z = _affine((load(x, at, live) - hi) - lo, scale, shift, residual, at, live, strip.ahead)
-                    store(y, at, live, activate(z, activation))
+                _normalize_strip(strip_at(tile, row, unit), source, _coefficients(table, unit), y)
 
 
 def _grad_sums(first: int, last: int, arguments: Any) -> None:
-    x, stats, weight, bias, residual, dy, dresidual, partials, plane, activation = arguments[0][:10]
-    sizes, geometry, eps = arguments[0][10:13], arguments[0][13:19], arguments[0][19]
+    x, stats, weight, bias, residual, dy, dresidual, partials, activation, plane = arguments[0][:10]
+    sizes, geometry, eps = arguments[0][10:13], arguments[0][13:20], arguments[0][20]
     statistics, channels, pool = sizes
     table, zero = new_table(x), full(x, 0)
     for task in range(first, last):
         tile = locate(task, geometry)
+        source = (x, residual, activation, tile.ahead)
         _fill(table, tile, stats, weight, bias, sizes, eps)
         for unit in range(tile.units):
             write(table, unit, SUM, zero)
             write(table, unit, PRODUCTS, zero)
         for row in range(0, tile.rows, tile.row_step):
             for unit in range(tile.units):
-                strip = strip_at(tile, row, unit)
-                hi, lo, scale, shift = _coefficients(table, unit)
-                for run in range(0, strip.steps, RUN):
-                    total = products = zero
-                    for i in range(run, min(run + RUN, strip.steps)):
-                        at, live = strip.offset + i * strip.stride, strip.live - i * strip.shrink
-                        prefetch(x, at + strip.ahead)
-                        prefetch(dy, at + strip.ahead)
-                        d, g = (load_or(x, at, live, hi) - hi) - lo, load(dy, at, live)
-                        if activation != NONE:
-                            z = _affine(d, scale, shift, residual, at, live, strip.ahead)
-                            g = through_activation(g, z, activation)
-                            if present(dresidual):
-                                prefetch(dresidual, at + strip.ahead)
-                                store(dresidual, at, live, g)
-                        total += g
-                        products = fma(g, d, products)
-                    write(table, unit, SUM, read(table, unit, SUM) + total)
-                    write(table, unit, PRODUCTS, read(table, unit, PRODUCTS) + products)
+                sums = _sum_strip(strip_at(tile, row, unit), zero, source, _coefficients(table, unit), dy, dresidual)
+                write(table, unit, SUM, read(table, unit, SUM) + sums[0])
+                write(table, unit, PRODUCTS, read(table, unit, PRODUCTS) + sums[1])
         for unit in range(tile.units):
             channel, live = unit_channels(tile, unit)
             at = tile.part * statistics * pool + tile.sample * channels + channel
@@ -129,14 +150,15 @@ def _grad_sums(first: int, last: int, arguments: Any) -> None:
 
 
 def _grad_input(first: int, last: int, arguments: Any) -> None:
-    x, stats, weight, bias, residual, dy, dx, sums, batch_terms, activation = arguments[0][:10]
-    sizes, geometry, eps = arguments[0][10:13], arguments[0][13:19], arguments[0][19]
+    x, stats, weight, bias, residual, dy, dx, sums, activation = arguments[0][:9]
+    sizes, geometry, eps = arguments[0][9:12], arguments[0][12:19], arguments[0][19]
     statistics, channels, pool = sizes
     table = new_table(x)
     for task in range(first, last):
         tile = locate(task, geometry)
+        source = (x, residual, activation, tile.ahead)
         _fill(table, tile, stats, weight, bias, sizes, eps)
-        for unit in range(tile.units if batch_terms else 0):
+        for unit in range(tile.units if present(sums) else 0):
             channel, live = unit_channels(tile, unit)
             slot, rstd = tile.sample * channels + channel, read(table, unit, RSTD)
             share = -1 / load_unit(stats, COUNT * statistics, slot, live, pool)
@@ -144,22 +166,12 @@ def _grad_input(first: int, last: int, arguments: Any) -> None:
             write(table, unit, PRODUCTS, load_unit(sums, statistics, slot, live, pool) * share * rstd)
         for row in range(0, tile.rows, tile.row_step):
             for unit in range(tile.units):
-                strip = strip_at(tile, row, unit)
-                hi, lo, scale, shift = _coefficients(table, unit)
-                rstd, constant, slope = read(table, unit, RSTD), read(table, unit, SUM), read(table, unit, PRODUCTS)
-                for i in range(strip.steps):
-                    at, live = strip.offset + i * strip.stride, strip.live - i * strip.shrink
-                    prefetch(x, at + strip.ahead)
-                    prefetch(dy, at + strip.ahead)
-                    prefetch(dx, at + strip.ahead)
-                    d, g = (load(x, at, live) - hi) - lo, load(dy, at, live)
-                    if activation != NONE:
-                        g = through_activation(g, _affine(d, scale, shift, residual, at, live, strip.ahead), activation)
-                    store(dx, at, live, fma(g, scale, fma(d * rstd, slope, constant)) if batch_terms else g * scale)
+                terms = read(table, unit, RSTD), read(table, unit, SUM), read(table, unit, PRODUCTS)
+                _grad_strip(strip_at(tile, row, unit), source, _coefficients(table, unit), dy, dx, sums, terms)
 
 
-_launch_record, _launch_normalize = Kernel(_record), Kernel(_normalize)
-_launch_grad_sums, _launch_grad_input = Kernel(_grad_sums), Kernel(_grad_input)
+_launch_record, _launch_normalize = Kernel(_record), Kernel(_normalize, switched=True)
+_launch_grad_sums, _launch_grad_input = Kernel(_grad_sums, switched=True), Kernel(_grad_input, switched=True)
 
 
 def _launch(kernel: Kernel, norm: ChannelNorm, tensors: tuple[Tensor | None, ...], *integers: int) -> None:
@@ -169,7 +181,7 @@ def _launch(kernel: Kernel, norm: ChannelNorm, tensors: tuple[Tensor | None, ...
         tasks,
         x.numel(),
         (x, stats, weight, bias, residual, *tensors),
-        (*integers, ACTIVATIONS.index(activation), view.slots // view.pool, view.channels, view.pool, *geometry),
+        (ACTIVATIONS.index(activation), *integers, view.slots // view.pool, view.channels, view.pool, *geometry),
         (ONLY_CENTRE if eps is None else eps,),
     )
 
@@ -177,6 +189,7 @@ def _launch(kernel: Kernel, norm: ChannelNorm, tensors: tuple[Tensor | None, ...
 def normalize(norm: ChannelNorm, y: Tensor, running: tuple[Tensor, Tensor] | None = None) -> None:
     if running is not None:
         _launch_record(1, 0, (norm.stats, *running), (norm.view.channels,))
+    prefer_huge_pages(y)
     _launch(_launch_normalize, norm, (y,))
 
 
@@ -185,12 +198,14 @@ def grad_sums(
 ) -> Tensor:
     view = norm.view
     parts = tiling(view).parts
-    partials = norm.stats.new_empty((2, parts, view.samples, view.channels))
-    sums = norm.stats.new_empty((2, view.slots // view.pool))
+    partials = norm.stats.new_empty(2, parts, view.samples, view.channels)
+    sums = norm.stats.new_empty(2, view.slots // view.pool)
+    prefer_huge_pages(dresidual)
     _launch(_launch_grad_sums, norm, (dy, dresidual, partials), parts * view.slots)
     finish(partials, dweight, dbias, norm.weight, sums, view.pool)
     return sums
 
 
 def grad_input(norm: ChannelNorm, dy: Tensor, sums: Tensor | None, dx: Tensor) -> None:
-    _launch(_launch_grad_input, norm, (dy, dx, norm.stats if sums is None else sums), sums is not None)
+    prefer_huge_pages(dx)
+    _launch(_launch_grad_input, norm, (dy, dx, sums))

@@ -97,38 +97,43 @@ def _team() -> Callable[[int, int, bytes, int], None] | None:
 
 
 class Kernel:
-    """Computes in the precision of its first tensor, or in float64 if `double`."""
+    """Computes in the precision of its first tensor, or in float64 if `double`.
 
-    def __init__(self, function: Callable[..., None], double: bool = False) -> None:
-        self.function, self.double = function, double
-        self.variants: dict[tuple[torch.dtype, ...], tuple[Any, Any, Any]] = {}
+    Each build knows which tensors are absent and, if `switched`, the value of the first integer.
+    """
 
-    def _build(self, dtypes: tuple[torch.dtype, ...], integers: int, floats: int) -> tuple[Any, Any, Any]:
+    def __init__(self, function: Callable[..., None], double: bool = False, switched: bool = False) -> None:
+        self.function, self.double, self.switched = function, double, switched
+        self.variants: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
+
+    def _build(self, key: tuple[Any, ...], integers: int, floats: int) -> tuple[Any, Any, Any]:
+        switch, *dtypes = key
         element = types.float64 if self.double or dtypes[0] is torch.float64 else types.float32
-        names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
-        members = [PointerType(name, element) for name in names]
-        arguments = types.Tuple(members + [types.int64] * integers + [types.float64] * floats)
+        names = [dtype and str(dtype).removeprefix("torch.") for dtype in dtypes]
+        numbers = [types.int64] * integers + [types.float64] * floats
+        if self.switched:
+            numbers[0] = types.IntegerLiteral(int(switch))
+        arguments = types.Tuple([PointerType(name, element) for name in names] + numbers)
         signature = types.void(types.int64, types.int64, types.CPointer(arguments))
-        compiled = _compile(self.function, signature, "".join(name[0] + name[-2:] for name in names))
+        variant = "".join(name[0] + name[-2:] if name else "x" for name in names) + f"_{switch:d}"
+        compiled = _compile(self.function, signature, variant)
         pack = struct.Struct(f"{len(dtypes)}Q{integers}q{floats}d").pack
-        return self.variants.setdefault(dtypes, (compiled, _KernelCall(compiled.address), pack))
+        return self.variants.setdefault(key, (compiled, _KernelCall(compiled.address), pack))
 
     def __call__(
         self,
         tasks: int,
         elements: int,
-        tensors: tuple[Any, ...],
+        tensors: tuple[Tensor | None, ...],
         integers: tuple[int, ...],
         floats: tuple[float, ...] = (),
     ) -> None:
-        """Run `tasks` tasks over about `elements` values. A tensor that is None is a null pointer."""
-        absent: Tensor = tensors[0]  # typed like the data, so that absence adds no variant
-        dtypes = tuple([(absent if t is None else t).dtype for t in tensors])
-        compiled, serial, pack = self.variants.get(dtypes) or self._build(dtypes, len(integers), len(floats))
+        """Run `tasks` tasks over about `elements` values."""
+        key = (self.switched and integers[0], *[None if t is None else t.dtype for t in tensors])
+        compiled, serial, pack = self.variants.get(key) or self._build(key, len(integers), len(floats))
         arguments = pack(*[0 if t is None else t.data_ptr() for t in tensors], *integers, *floats)
-        if elements < SERIAL_BELOW or tasks < 2 or _forked or (threads := torch.get_num_threads()) < 2:
-            serial(0, tasks, arguments)
-        elif team := _team():
+        threads = 1 if elements < SERIAL_BELOW or tasks < 2 or _forked else torch.get_num_threads()
+        if threads > 1 and (team := _team()):
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
             team(compiled.address, tasks, arguments, threads)
         else:

@@ -7,8 +7,10 @@ from torch import Tensor
 from fusednorm.kernels import COUNT, HI, LO, M2, Report
 from fusednorm.kernels.cpu.launch import Kernel
 from fusednorm.kernels.cpu.memory import Pointer, load, present, rounded, splat, store
-from fusednorm.kernels.cpu.plans import cdiv, tiling
+from fusednorm.kernels.cpu.plans import SAMPLE, cdiv, tiling
+from fusednorm.kernels.cpu.strips import Sums, along
 from fusednorm.kernels.cpu.tiles import (
+    Tile,
     load_strided,
     locate,
     new_table,
@@ -19,11 +21,34 @@ from fusednorm.kernels.cpu.tiles import (
     unit_channels,
     write,
 )
-from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, inlined, sqrt, subroutine, where
-from fusednorm.kernels.cpu.welford import centre, centred_sums, finite_or_zero, second_moment, shifted_sum
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, sqrt, subroutine, where
+from fusednorm.kernels.cpu.welford import centre, centred_sums, finite_or_zero, is_off_centre, second_moment
 from fusednorm.layout import ChannelView, accumulator
 
 CENTRE, SUM, SQUARES = range(3)
+
+
+@subroutine
+def _unit_sums(x: Pointer, tile: Tile, unit: int, rows: int, hi: Vector) -> Sums:
+    total = squares = zero = full(x, 0)
+    for row in range(0, rows, tile.row_step):
+        sums = centred_sums(strip_at(tile, row, unit), zero, x, hi, tile.ahead)
+        total, squares = total + sums[0], squares + sums[1]
+    return pooled(tile, total), pooled(tile, squares)
+
+
+@inlined
+def _guess(x: Pointer, tile: Tile, unit: int) -> Vector:
+    strip = strip_at(tile, 0, unit)
+    live = unit_channels(tile, unit)[1]
+    pivot = finite_or_zero(load(x, strip.offset, live) if live > 1 else splat(x, strip.offset))
+    if tile.row_step == 1:
+        count = min(tile.span, SAMPLE)
+        total = across(centred_sums(along(strip.offset, count), full(x, 0), x, pivot, tile.inner)[0])
+    else:
+        rows = min(tile.rows, tile.row_step * (3 if tile.span < LANES else 1))
+        count, total = rows * tile.span, _unit_sums(x, tile, unit, rows, pivot)[0]
+    return centre(pivot, total * (1 / count))
 
 
 def _moments(first: int, last: int, arguments: Any) -> None:
@@ -34,31 +59,26 @@ def _moments(first: int, last: int, arguments: Any) -> None:
         tile = locate(task, geometry)
         count = full(x, tile.rows * tile.span)
         share = 1 / count
-        for unit in range(tile.units):
-            strip = strip_at(tile, 0, unit)
-            pivot = load(x, strip.offset, strip.live) if tile.inner == 1 else splat(x, strip.offset)
-            write(table, unit, CENTRE, finite_or_zero(pivot))
-            write(table, unit, SUM, zero)
         for row in range(0, tile.rows, tile.row_step):
             for unit in range(tile.units):
-                total = shifted_sum(x, strip_at(tile, row, unit), read(table, unit, CENTRE))
-                write(table, unit, SUM, read(table, unit, SUM) + total)
+                if row == 0:
+                    write(table, unit, CENTRE, _guess(x, tile, unit))
+                    write(table, unit, SUM, zero)
+                    write(table, unit, SQUARES, zero)
+                sums = centred_sums(strip_at(tile, row, unit), zero, x, read(table, unit, CENTRE), tile.ahead)
+                write(table, unit, SUM, read(table, unit, SUM) + sums[0])
+                write(table, unit, SQUARES, read(table, unit, SQUARES) + sums[1])
         for unit in range(tile.units):
-            write(table, unit, CENTRE, centre(read(table, unit, CENTRE), pooled(tile, read(table, unit, SUM)) * share))
-            write(table, unit, SUM, zero)
-            write(table, unit, SQUARES, zero)
-        for row in range(0, tile.rows, tile.row_step):
-            for unit in range(tile.units):
-                total, squares = centred_sums(x, strip_at(tile, row, unit), read(table, unit, CENTRE))
-                write(table, unit, SUM, read(table, unit, SUM) + total)
-                write(table, unit, SQUARES, read(table, unit, SQUARES) + squares)
-        for unit in range(tile.units):
+            hi = read(table, unit, CENTRE)
             total, squares = pooled(tile, read(table, unit, SUM)), pooled(tile, read(table, unit, SQUARES))
+            if is_off_centre(total, squares, share):
+                hi = centre(hi, total * share)
+                total, squares = _unit_sums(x, tile, unit, tile.rows, hi)
             lo = total / count
             channel, live = unit_channels(tile, unit)
             at = tile.part * 4 * slots + tile.sample * geometry[1] + channel
             store_unit(states, at + COUNT * slots, live, count)
-            store_unit(states, at + HI * slots, live, read(table, unit, CENTRE))
+            store_unit(states, at + HI * slots, live, hi)
             store_unit(states, at + LO * slots, live, lo)
             store_unit(states, at + M2 * slots, live, second_moment(squares, total, lo))
 
@@ -119,7 +139,7 @@ _launch_merge = Kernel(_merge, double=True)
 def moments(x: Tensor, view: ChannelView) -> Tensor:
     tasks, parts, geometry = tiling(view)
     slots = view.slots
-    states = x.new_empty((parts, 4, slots), dtype=accumulator(x.dtype))
+    states = x.new_empty(parts, 4, slots, dtype=accumulator(x.dtype))
     _launch_moments(tasks, x.numel(), (states, x), (slots, *geometry))
     return states
 
@@ -129,7 +149,7 @@ def merge(states: Tensor, pool: int, report: Report) -> Tensor:
     mean, spread, correction, root, momentum, batches = report
     if batches is not None:
         momentum = 1 / float(batches)
-    stats = states.new_empty((4, slots // pool))
+    stats = states.new_empty(4, slots // pool)
     _launch_merge(
         cdiv(slots // pool, LANES),
         4 * parts * slots,

@@ -1,14 +1,15 @@
 """Walks a channel view in memory order, the same way for both layouts.
 
 A tile is read as strips. Where channels interleave, a strip is one vector of channels down a few
-rows. Otherwise it is a contiguous run of one channel, whose lanes are pooled afterwards. What a
+rows. Otherwise it is part of one channel, whose lanes are pooled afterwards. What a
 strip needs about its channels waits in a table on the stack.
 """
 
 from typing import Any, NamedTuple
 
 from fusednorm.kernels.cpu.memory import Pointer, load, put, splat, stack_allocator, store
-from fusednorm.kernels.cpu.plans import MOST_UNITS, STRIP_ROWS
+from fusednorm.kernels.cpu.plans import MOST_UNITS
+from fusednorm.kernels.cpu.strips import Strip, along, down
 from fusednorm.kernels.cpu.vector import LANES, Vector, across, full, inlined, lane, subroutine, with_lane
 
 TABLE_COLUMNS = 8
@@ -27,22 +28,12 @@ class Tile(NamedTuple):
     row_step: int
     span: int
     inner: int
-
-
-class Strip(NamedTuple):
-    """Vector `i` of `steps` is at `offset + i * stride` and has `live - i * shrink` lanes."""
-
-    offset: int
-    steps: int
-    stride: int
-    live: int
-    shrink: int
     ahead: int  # the distance to memory worth prefetching
 
 
 @subroutine
 def locate(task: int, geometry: Any) -> Tile:
-    outer, channels, inner, rows, block, span = geometry
+    outer, channels, inner, rows, block, span, row_step = geometry
     spans = (inner + span - 1) // span
     task, span_index = divmod(task, spans)
     task, block_index = divmod(task, (channels + block - 1) // block)
@@ -58,24 +49,22 @@ def locate(task: int, geometry: Any) -> Tile:
         ((sample * outer + row) * channels + channel) * inner + start,
         min(rows, outer - row),
         channels * inner,
-        STRIP_ROWS if inner == 1 else 1,
+        row_step,
         min(span, inner - start),
         inner,
+        row_step * channels * inner if row_step > 1 else 1024,
     )
-
-
-@inlined
-def contiguous_strip(offset: int, length: int) -> Strip:
-    return Strip(offset, (length + LANES - 1) >> 4, LANES, length, LANES, 1024)
 
 
 @inlined
 def strip_at(tile: Tile, row: int, unit: int) -> Strip:
     offset = tile.offset + row * tile.row_stride
+    if tile.row_step == 1:
+        return along(offset + unit * tile.inner, tile.span)
+    rows = min(tile.row_step, tile.rows - row)
     if tile.inner == 1:
-        steps, live = min(STRIP_ROWS, tile.rows - row), tile.channels - unit * LANES
-        return Strip(offset + unit * LANES, steps, tile.row_stride, live, 0, STRIP_ROWS * tile.row_stride)
-    return contiguous_strip(offset + unit * tile.inner, tile.span)
+        return down(offset + unit * LANES, min(LANES, tile.channels - unit * LANES), rows, tile.row_stride)
+    return down(offset + unit * tile.inner, tile.span, rows, tile.row_stride)
 
 
 @inlined

@@ -164,6 +164,14 @@ def across(typing: Any, vector: Any) -> Lowering:
 
 
 @primitive
+def any_lane(typing: Any, mask: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.is_not_null(builder, builder.bitcast(args[0], ir.IntType(LANES)))
+
+    return types.boolean(mask), emit
+
+
+@primitive
 def is_double(typing: Any, vector: Any) -> Lowering:
     return types.boolean(vector), lambda *_: ir.IntType(1)(vector.element == types.float64)
 

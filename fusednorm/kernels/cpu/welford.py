@@ -1,11 +1,14 @@
-"""Centred sums around a two-float mean."""
+"""Centred sums around a two-float mean.
+
+The centre `hi` comes from a sample, which spares a sweep. If the sums then show that the sample
+misled, they are taken again around the mean that they gave.
+"""
 
 import math
 
 from fusednorm.kernels.cpu.memory import Pointer, load_or, prefetch
-from fusednorm.kernels.cpu.plans import RUN
-from fusednorm.kernels.cpu.tiles import Strip
-from fusednorm.kernels.cpu.vector import Vector, copysign, fma, full, inlined, where
+from fusednorm.kernels.cpu.strips import Sums, summed_over_strip
+from fusednorm.kernels.cpu.vector import Vector, any_lane, copysign, fma, inlined, where
 
 
 @inlined
@@ -25,28 +28,17 @@ def centre(pivot: Vector, shift: Vector) -> Vector:
     return finite_or_zero((mean - grid) + grid)
 
 
-@inlined
-def shifted_sum(x: Pointer, strip: Strip, pivot: Vector) -> Vector:
-    total = full(x, 0)
-    for i in range(strip.steps):
-        at = strip.offset + i * strip.stride
-        prefetch(x, at + strip.ahead)
-        total += load_or(x, at, strip.live - i * strip.shrink, pivot) - pivot
-    return total
+@summed_over_strip
+def centred_sums(sums: Sums, at: int, live: int, x: Pointer, hi: Vector, ahead: int) -> Sums:
+    prefetch(x, at + ahead)
+    d = load_or(x, at, live, hi) - hi
+    return sums[0] + d, fma(d, d, sums[1])
 
 
 @inlined
-def centred_sums(x: Pointer, strip: Strip, hi: Vector) -> tuple[Vector, Vector]:
-    total = squares = full(x, 0)
-    for run in range(0, strip.steps, RUN):
-        run_total = run_squares = full(x, 0)
-        for i in range(run, min(run + RUN, strip.steps)):
-            d = load_or(x, strip.offset + i * strip.stride, strip.live - i * strip.shrink, hi) - hi
-            run_total += d
-            run_squares = fma(d, d, run_squares)
-        total += run_total
-        squares += run_squares
-    return total, squares
+def is_off_centre(total: Vector, squares: Vector, share: Vector) -> bool:
+    """Whether `hi` missed the mean by more than a standard deviation, which would cost m2 over a bit."""
+    return any_lane(total * share * total * 2 > squares)
 
 
 @inlined

@@ -173,8 +173,8 @@ def grad_sums(
 ) -> Tensor:
     view = norm.view
     parts = channel_plan(view, dy.get_device()).parts
-    partials = norm.stats.new_empty((2, parts, view.samples, view.channels))
-    sums = norm.stats.new_empty((2, view.slots // view.pool))
+    partials = norm.stats.new_empty(2, parts, view.samples, view.channels)
+    sums = norm.stats.new_empty(2, view.slots // view.pool)
     _launch(_launch_grad_sums, norm, (dy, dresidual, partials), (parts * view.slots,))
     finish(partials, dweight, dbias, norm.weight, sums, view.pool)
     return sums

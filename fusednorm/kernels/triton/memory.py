@@ -14,7 +14,7 @@ def load(pointer: tl.tensor, mask: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE != tl.float64:
+    if tl.float64 != DTYPE:
         value = value.to(tl.float32)
     return value.to(DTYPE)
 

@@ -134,7 +134,7 @@ _launch_moments, _launch_merge = Launcher(moments_kernel), Launcher(merge_kernel
 
 def moments(x: Tensor, view: ChannelView) -> Tensor:
     plan = channel_plan(view, x.get_device())
-    states = x.new_empty((plan.parts, 4, view.slots), dtype=accumulator(x.dtype))
+    states = x.new_empty(plan.parts, 4, view.slots, dtype=accumulator(x.dtype))
     _launch_moments(plan.programs, plan.warps, (x, states), plan.sizes, plan.constants)
     return states
 
@@ -142,7 +142,7 @@ def moments(x: Tensor, view: ChannelView) -> Tensor:
 def merge(states: Tensor, pool: int, report: Report) -> Tensor:
     parts, _, slots = states.shape
     mean, spread, correction, take_root, momentum, batches = report
-    stats = states.new_empty((4, slots // pool))
+    stats = states.new_empty(4, slots // pool)
     outputs, terms = summing_tile(slots // pool, parts * pool)
     _launch_merge(
         cdiv(slots // pool, outputs),

@@ -196,8 +196,10 @@ _launch_row_sums, _launch_backward = Launcher(row_sums_kernel), Launcher(rows_ba
 def rows_forward(
     norm: RowNorm, bias: Tensor | None, eps: float, residual: Tensor | None, total: Tensor | None, y: Tensor
 ) -> None:
-    x, width, center, weight, weight_offset, stats = norm
-    plan = plans.rows_forward_plan(x.numel() // width, width)
+    x, center, weight, weight_offset, stats = norm
+    rows = stats.shape[0]
+    width = x.numel() // rows
+    plan = plans.rows_forward_plan(rows, width)
     tensors = (x, residual, weight, bias, total, y, stats)
     _launch_forward(plan.programs, plan.warps, tensors, (*plan.sizes, eps, weight_offset), (*plan.constants, center))
 
@@ -211,17 +213,18 @@ def rows_backward(
     dweight: Tensor | None,
     dbias: Tensor | None,
 ) -> None:
-    x, width, center, weight, weight_offset, stats = norm
-    rows = x.numel() // width
+    x, center, weight, weight_offset, stats = norm
+    rows = stats.shape[0]
+    width = x.numel() // rows
     plan = plans.rows_backward_plan(rows, width, x.get_device())
     row_sums = partials = None
     if plan.programs > plan.parts and dx is not None:
-        row_sums = stats.new_empty((rows, 2))
+        row_sums = stats.new_empty(rows, 2)
         programs, warps, sizes, constants, _ = plans.row_sums_plan(rows, width)
         tensors = (x, dy, weight, stats, row_sums)
         _launch_row_sums(programs, warps, tensors, (*sizes, weight_offset), (*constants, center))
     if dweight is not None or dbias is not None:
-        partials = stats.new_empty((2, plan.parts, 1, width))
+        partials = stats.new_empty(2, plan.parts, 1, width)
     _launch_backward(
         plan.programs,
         plan.warps,

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+OLDEST ?= .venv-oldest
+PYTEST = -m pytest -n auto --maxprocesses 8 --dist loadgroup
+# Where `make check-gpu` finds python and fusednorm-bench. With BIN= it uses the PATH and installs nothing.
+BIN ?= $(VENV)/bin/
+
+.PHONY: train bench test test-oldest lint check-gpu
+
+train: $(VENV)/.train
+	$(VENV)/bin/fusednorm-train $(ARGS)
+
+bench: $(VENV)/.train
+	$(VENV)/bin/fusednorm-bench $(ARGS)
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-oldest: $(OLDEST)/.oldest
+	$(OLDEST)/bin/python $(PYTEST) $(ARGS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+check-gpu: $(if $(BIN),$(VENV)/.dev)
+	@$(BIN)python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make check-gpu needs a GPU, and torch finds none')"
+	$(BIN)python -m pytest -m gpu -q $$($(BIN)python -c "import xdist" 2>/dev/null && echo -n auto --maxprocesses 12 --dist loadgroup)
+	$(BIN)fusednorm-bench device=cuda $(ARGS)
+
+$(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -e ".[$*]"
+	touch $@
+
+# Triton 3.6's interpreter cannot loop over a run-time bound with NumPy 2.4.
+$(OLDEST)/.oldest: pyproject.toml
+	test -x $(OLDEST)/bin/pip || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -e ".[dev]" "torch==2.11.*" "triton==3.6.*" "numpy<2.4"
+	touch $@

@@ -1,0 +1,1 @@
+"""fusednorm-bench. The command and its config keys are public; these modules are not."""

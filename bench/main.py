@@ -1,0 +1,38 @@
+"""fusednorm-bench: runs one task and leaves its results in Hydra's run folder."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from fusednorm.train import records
+from fusednorm.train.command import backend_for, run_command
+from fusednorm.train.settings import typed
+
+from . import accuracy, memory, speed, sweep
+from .settings import Settings
+
+TASKS = {"speed": speed.run, "sweep": sweep.run, "accuracy": accuracy.run, "memory": memory.run}
+
+
+def _job(config: DictConfig, folder: Path) -> bool:
+    settings = typed(Settings, config)
+    on_gpu = settings.torch_device().type == "cuda"
+    results = records.environment(on_gpu) | {
+        "backend": backend_for(on_gpu),
+        "on_gpu": on_gpu,
+        "settings": asdict(settings),
+    }
+    print(f"{results['hardware']['device']}, back end: {records.backend_label(results['backend'], on_gpu)}")
+    passed = TASKS[settings.task](settings, results, folder)
+    records.write_json(folder / "results.json", results)
+    print(f"Results are in {folder}")
+    return passed
+
+
+def main() -> None:
+    run_command("bench", _job)
+
+
+if __name__ == "__main__":
+    main()

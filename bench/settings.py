@@ -1,0 +1,58 @@
+"""The types and limits of fusednorm-bench's config keys, and the cases they select."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from fusednorm.train.settings import UsageError, at_least, one_of
+
+from .workloads import DTYPES, OPS, SHAPES, Shape
+
+CONTENDERS = ("fused", "torch", "compile", "liger")
+
+
+def _matching(key: str, patterns: list[str], options: Iterable[str]) -> list[str]:
+    names = list(dict.fromkeys(options))
+    for pattern in patterns or [""]:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise UsageError(f"{key}: {pattern!r} matches none of {', '.join(names)}")
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+@dataclass
+class Settings:
+    suite: dict[str, Any]
+    task: str
+    device: str
+    ops: list[str]
+    shapes: list[str]
+    dtypes: list[str]
+    modes: list[str]
+    contenders: list[str]
+    rounds: int
+    cache_mb: int
+
+    def __post_init__(self) -> None:
+        one_of("task", self.task, ("speed", "sweep", "accuracy", "memory"))
+        one_of("device", self.device, ("auto", "cpu", "cuda"))
+        at_least(1, "", self, "rounds")
+        at_least(0, "", self, "cache_mb")
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise UsageError("device=cuda, but torch finds no GPU")
+        self.ops = _matching("ops", self.ops, OPS)
+        self.shapes = _matching("shapes", self.shapes, (shape.name for shape in SHAPES))
+        self.dtypes = _matching("dtypes", self.dtypes, DTYPES)
+        self.modes = _matching("modes", self.modes, ("forward", "train"))
+        self.contenders = _matching("contenders", self.contenders, CONTENDERS)
+        if not self.cases():
+            raise UsageError("none of these shapes suits any of these ops")
+
+    def torch_device(self) -> torch.device:
+        return torch.device("cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+    def cases(self) -> list[tuple[str, Shape, str]]:
+        shapes = [shape for shape in SHAPES if shape.name in self.shapes]
+        return [(op, s, dtype) for op in self.ops for s in shapes if s.kind in OPS[op].kinds for dtype in self.dtypes]

@@ -1,0 +1,76 @@
+"""task=sweep: times each Triton launch rule at half and at twice its value."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from fusednorm.train.records import write_json
+from fusednorm.train.settings import UsageError
+
+from .settings import Settings
+from .speed import ERROR_LIMITS
+from .timing import Sampler, describe, eager_sampler, graph_sampler, interleave
+from .workloads import DTYPES, OPS, Workload
+
+
+def _trials(for_rows: bool) -> dict[str, Any]:
+    from fusednorm.kernels.triton.plans import Rules
+
+    current = Rules()
+    trials = {"current": current}
+    for rule in (field.name for field in fields(Rules) if field.name.startswith("channel") != for_rows):
+        value = getattr(current, rule)
+        for other in (value // 2, value * 2) if value > 1 else (2, 3):
+            trials[f"{rule}={other}"] = replace(current, **{rule: other})
+    return trials
+
+
+def _sampler(work: Workload, step: Callable[[], Any], rules: Any, limit: float) -> Sampler:
+    from fusednorm.kernels.triton.plans import use_rules
+
+    with use_rules(rules):
+        if not (error := work.error(step())) <= limit:
+            raise ArithmeticError(f"wrong result: off by {error:.2g}")
+        if work.device.type == "cuda":
+            return graph_sampler(step)  # the graph keeps these launches
+        sample = eager_sampler(step, work.device)
+
+    def sample_with_rules() -> float:
+        with use_rules(rules):
+            return sample()
+
+    return sample_with_rules
+
+
+def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
+    if results["backend"] != "triton":
+        raise UsageError(
+            "task=sweep tunes the Triton kernels: it needs a GPU, or FUSEDNORM_BACKEND=triton TRITON_INTERPRET=1"
+        )
+    rows, gains = results.setdefault("rows", []), defaultdict(list)
+    for op, shape, dtype in settings.cases():
+        work = Workload(OPS[op], shape, DTYPES[dtype], settings.torch_device(), settings.cache_mb * 2**20)
+        samplers, failures = {}, {}
+        for name, rules in _trials(for_rows=op.endswith(("layer_norm", "rms_norm"))).items():
+            try:
+                samplers[name] = _sampler(
+                    work, work.step(work.op.fused, settings.modes[-1]), rules, ERROR_LIMITS[dtype]
+                )
+            except Exception as error:
+                failures[name] = describe(error)
+        times, dropped = interleave(samplers, settings.rounds)
+        rows.append({"op": op, "shape": shape.name, "dtype": dtype, "times": times, "failures": failures | dropped})
+        write_json(folder / "results.json", results)
+        for name, failure in rows[-1]["failures"].items():
+            print(f"{op} {shape.name} {dtype}: {name} failed: {failure}")
+        for name in times.keys() - {"current"} if "current" in times else ():
+            gains[name].append(times["current"]["median_us"] / times[name]["median_us"])
+        del work, samplers
+    results["summary"] = {name: statistics.geometric_mean(ratios) for name, ratios in gains.items()}
+    print("Speed-up over the current rules in fusednorm/kernels/triton/plans.py: geometric mean (worst, best)")
+    for name, mean in sorted(results["summary"].items(), key=lambda item: -item[1]):
+        print(f"{name:32}{mean:6.3f}x ({min(gains[name]):.3f}x, {max(gains[name]):.3f}x)")
+    return all("current" in row["times"] for row in rows)

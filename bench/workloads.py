@@ -1,0 +1,225 @@
+"""What is timed: operations through the public API, their peers, and shapes from real models."""
+
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import fusednorm
+from fusednorm import functional as fn
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    kind: str  # which operations it suits
+    cpu_batch: int
+    gpu_batch: int
+    item: tuple[int, ...]
+    channels_last: bool = False
+
+    def on(self, device: torch.device) -> tuple[int, ...]:
+        return (self.gpu_batch if device.type == "cuda" else self.cpu_batch, *self.item)
+
+
+def _both_layouts(name: str, kind: str, cpu_batch: int, gpu_batch: int, channels: int, side: int) -> list[Shape]:
+    item = (channels, side, side)
+    return [
+        Shape(f"{name}_{layout}", kind, cpu_batch, gpu_batch, item, layout == "nhwc") for layout in ("nchw", "nhwc")
+    ]
+
+
+SHAPES = [
+    Shape("tiny", "rows", 8, 8, (64,)),
+    Shape("gpt2", "rows", 4, 96, (1024, 768)),
+    Shape("llama", "rows", 1, 16, (1024, 4096)),
+    Shape("vit", "rows", 32, 384, (197, 1024)),
+    *(Shape(f"width{w}", "rows", 2**22 // w, 2**26 // w, (w,)) for w in (64, 256, 1024, 2048, 8192, 16384, 65536)),
+    *_both_layouts("tiny", "images", 4, 4, 32, 4),
+    *_both_layouts("resnet50_0", "images", 8, 256, 64, 112),
+    *_both_layouts("resnet50_1", "images", 8, 256, 256, 56),
+    *_both_layouts("resnet50_2", "images", 16, 256, 512, 28),
+    *_both_layouts("resnet50_3", "images", 32, 256, 1024, 14),
+    *_both_layouts("resnet50_4", "images", 32, 256, 2048, 7),
+    *_both_layouts("tiny", "groups", 2, 2, 64, 4),
+    *_both_layouts("unet_1", "groups", 2, 32, 320, 64),
+    *_both_layouts("unet_3", "groups", 8, 64, 1280, 16),
+]
+
+
+@dataclass(frozen=True)
+class Op:
+    kinds: tuple[str, ...]
+    roles: str  # x input, r residual, w weight, b bias, m and v running statistics
+    passes: dict[str, int]  # the fewest reads and writes of an input-sized tensor, by mode
+    fused: Callable[..., Any]
+    torch: Callable[..., Any]
+    liger: Callable[..., Any] | None = None
+
+    def inputs(self, shape: Shape, dtype: Any, device: Any) -> list[Tensor]:
+        size = shape.on(device)
+        features = size[-1] if shape.kind == "rows" else size[1]
+        # Mixed precision keeps BatchNorm's parameters in float32; a row norm's must match its input on a GPU.
+        small_dtype = torch.float32 if shape.kind == "images" else dtype
+        return [
+            random_like_input(size, shape.channels_last, dtype, device)
+            if role in "xr"
+            else torch.rand(features, device=device).add(0.5).to(small_dtype)
+            for role in self.roles
+        ]
+
+
+def random_like_input(size: tuple[int, ...], channels_last: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(size, device=device, memory_format=layout).normal_().to(dtype)
+
+
+def _liger(name: str, *args: Any) -> Any:
+    return getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{name}")(*args)
+
+
+def _moments(name: str) -> Op:
+    def with_library(library: Any) -> Callable[..., Any]:
+        return lambda x: getattr(library, name)(x, (0, 2, 3) if x.dim() == 4 else -1)
+
+    return Op(("rows", "images"), "x", {"forward": 1, "train": 3}, with_library(fusednorm), with_library(torch))
+
+
+def _after_adding(norm: Callable[..., Tensor]) -> Callable[..., Any]:
+    def unfused(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return norm(total, x.shape[-1:], *parameters, 1e-5), total
+
+    return unfused
+
+
+OPS = {
+    "var_mean": _moments("var_mean"),
+    "std_mean": _moments("std_mean"),
+    "layer_norm": Op(
+        ("rows",),
+        "xwb",
+        {"forward": 2, "train": 5},
+        lambda x, w, b: fn.layer_norm(x, w.shape, w, b),
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+        lambda x, w, b: _liger("layer_norm", x, w, b, 1e-5),
+    ),
+    "rms_norm": Op(
+        ("rows",),
+        "xw",
+        {"forward": 2, "train": 5},
+        lambda x, w: fn.rms_norm(x, w.shape, w, 1e-5),
+        lambda x, w: F.rms_norm(x, w.shape, w, 1e-5),
+        lambda x, w: _liger("rms_norm", x, w, 1e-5, 0.0, "llama", False),
+    ),
+    "add_layer_norm": Op(
+        ("rows",),
+        "xrwb",
+        {"forward": 4, "train": 8},
+        lambda x, r, w, b: fn.add_layer_norm(x, r, w.shape, w, b),
+        _after_adding(F.layer_norm),
+    ),
+    "add_rms_norm": Op(
+        ("rows",),
+        "xrw",
+        {"forward": 4, "train": 8},
+        lambda x, r, w: fn.add_rms_norm(x, r, w.shape, w, 1e-5),
+        _after_adding(F.rms_norm),
+        lambda x, r, w: _liger("fused_add_rms_norm", x, r, w, 1e-5, 0.0, "llama", False),
+    ),
+    "batch_norm": Op(
+        ("images",),
+        "xmvwb",
+        {"forward": 3, "train": 8},
+        lambda x, m, v, w, b: fn.batch_norm(x, m, v, w, b, True),
+        lambda x, m, v, w, b: F.batch_norm(x, m, v, w, b, True),
+    ),
+    "batch_norm_relu": Op(
+        ("images",),
+        "xmvwb",
+        {"forward": 3, "train": 8},
+        lambda x, m, v, w, b: fn.batch_norm(x, m, v, w, b, True, activation="relu"),
+        lambda x, m, v, w, b: F.batch_norm(x, m, v, w, b, True).relu_(),
+    ),
+    "batch_norm_add_relu": Op(
+        ("images",),
+        "xrmvwb",
+        {"forward": 4, "train": 11},
+        lambda x, r, m, v, w, b: fn.batch_norm(x, m, v, w, b, True, activation="relu", residual=r),
+        lambda x, r, m, v, w, b: F.batch_norm(x, m, v, w, b, True).add_(r).relu_(),
+    ),
+    "group_norm": Op(
+        ("groups",),
+        "xwb",
+        {"forward": 3, "train": 8},
+        lambda x, w, b: fn.group_norm(x, 32, w, b),
+        lambda x, w, b: F.group_norm(x, 32, w, b),
+        lambda x, w, b: _liger("group_norm", x, w, b, len(w), 32, 1e-5),
+    ),
+    "group_norm_silu": Op(
+        ("groups",),
+        "xwb",
+        {"forward": 3, "train": 8},
+        lambda x, w, b: fn.group_norm(x, 32, w, b, activation="silu"),
+        lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)),
+    ),
+}
+
+
+class Workload:
+    """One operation on one shape, with enough copies of its inputs to overflow the cache."""
+
+    def __init__(self, op: Op, shape: Shape, dtype: torch.dtype, device: torch.device, cache_bytes: int) -> None:
+        torch.manual_seed(0)
+        self.op, self.device = op, device
+        self.input_bytes = math.prod(shape.on(device)) * dtype.itemsize
+        inputs = op.inputs(shape, dtype, device)
+        grads = [torch.randn_like(y) for y in _as_tuple(op.torch(*inputs))]
+        # A tiny shape is there to show host overhead, and may stay in cache.
+        copies = 2 if shape.name.startswith("tiny") else max(2, -(-cache_bytes // self.input_bytes))
+        self.sets = [(self._leaves(inputs), [grad.clone() for grad in grads]) for _ in range(copies)]
+        self.turn = 0
+        self.exact = self._run(
+            op.torch, self._leaves([t.double() for t in inputs]), [g.double() for g in grads], "train"
+        )
+
+    def _leaves(self, inputs: list[Tensor]) -> list[Tensor]:
+        return [t.clone().requires_grad_(role not in "mv") for t, role in zip(inputs, self.op.roles, strict=True)]
+
+    @staticmethod
+    def _run(function: Callable[..., Any], inputs: list[Tensor], grads: list[Tensor], mode: str) -> tuple[Tensor, ...]:
+        if mode == "forward":
+            with torch.no_grad():
+                return _as_tuple(function(*inputs))
+        outputs = _as_tuple(function(*inputs))
+        return outputs + torch.autograd.grad(outputs, [t for t in inputs if t.requires_grad], grads)
+
+    def next_set(self) -> tuple[list[Tensor], list[Tensor]]:
+        self.turn += 1
+        return self.sets[self.turn % len(self.sets)]
+
+    def step(self, function: Callable[..., Any], mode: str) -> Callable[[], tuple[Tensor, ...]]:
+        return lambda: self._run(function, *self.next_set(), mode)
+
+    def copy(self) -> None:
+        """The ceiling: one read and one write, into memory that exists already."""
+        self.next_set()[0][0].detach().copy_(self.next_set()[0][0].detach())
+
+    def error(self, results: tuple[Tensor, ...]) -> float:
+        """The worst relative distance of an output or gradient from float64."""
+        with torch.no_grad():
+            errors = [
+                torch.dist(got.double(), want) / want.norm() for got, want in zip(results, self.exact, strict=False)
+            ]
+            return torch.stack(errors).max().item()
+
+
+def _as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)

@@ -1,0 +1,1 @@
+"""Hydra configs of fusednorm-train and fusednorm-bench."""

@@ -1,0 +1,2 @@
+name: cifar10
+path: data            # downloaded here if missing

@@ -1,0 +1,3 @@
+name: text
+path: null            # the standard library's pydoc_data.topics
+context: 32

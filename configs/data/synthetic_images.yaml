@@ -1,0 +1,3 @@
+name: synthetic_images
+size: 224
+classes: 1000

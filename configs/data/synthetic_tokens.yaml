@@ -1,0 +1,3 @@
+name: synthetic_tokens
+context: 1024
+vocabulary: 50304

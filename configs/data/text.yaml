@@ -1,0 +1,3 @@
+name: text
+path: ???             # a UTF-8 text file
+context: 32

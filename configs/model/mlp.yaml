@@ -1,0 +1,2 @@
+name: mlp
+width: 256

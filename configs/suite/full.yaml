@@ -1,0 +1,5 @@
+ops: ["*"]
+shapes: ["*"]
+dtypes: [bf16, fp16, fp32]
+modes: [forward, train]
+rounds: 9

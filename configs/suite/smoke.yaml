@@ -1,0 +1,6 @@
+# Small enough for Triton's interpreter.
+ops: ["*"]
+shapes: [tiny*]
+dtypes: [fp32]
+modes: [forward, train]
+rounds: 2

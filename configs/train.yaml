@@ -1,0 +1,55 @@
+defaults:
+  - _self_
+  - model: resnet
+  - data: digits
+  - norm: both
+  - trainer: default
+  - experiment: null
+
+seeds: [0]            # with two or more, the verdict uses torch's own spread
+batch_size: 128       # for each process
+channels_last: false
+compile: false
+resume: null          # the folder of an interrupted run
+init_from: null       # a checkpoint, of either norm, to take the weights from
+
+optimizer:            # AdamW, with linear warm-up and cosine decay
+  lr: 0.005
+  weight_decay: 0.05
+
+timing:
+  warmup_steps: 5
+  steps: 40
+
+verdict:
+  tolerance: 0.05     # allowed gap in validation loss with one seed
+  spreads: 2.0        # with several: this many standard deviations of torch's loss,
+  floor: 0.01         # or this, if larger
+  allow_better: false # whether a lower loss than torch's always passes
+
+hydra:
+  job:
+    name: train
+    chdir: false
+  help:
+    app_name: fusednorm-train
+    template: |
+      fusednorm-train trains one model with fusednorm and with torch.nn, from the same weights on the
+      same batches, and compares convergence, speed and memory. It exits non-zero if a check fails.
+
+      == Examples ==
+      fusednorm-train                                        a small ResNet on digits
+      fusednorm-train experiment=gpt 'seeds=[0,1,2]'         a small GPT, judged over three seeds
+      fusednorm-train trainer.precision=bf16-mixed channels_last=true compile=true
+      fusednorm-train experiment=gpt data=text data.path=book.txt
+      fusednorm-train data=image_folder data.path=photos
+      fusednorm-train trainer=ddp trainer.devices=2
+      fusednorm-train resume=outputs/DATE/TIME
+      fusednorm-train --multirun trainer.precision=32-true,bf16-mixed
+
+      == Groups (group=option) ==
+      $APP_CONFIG_GROUPS
+      (suite belongs to fusednorm-bench.)
+
+      == Settings (key=value) ==
+      $CONFIG

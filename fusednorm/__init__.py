@@ -1,0 +1,33 @@
+"""Fused, accurate normalisation for PyTorch."""
+
+from fusednorm import functional
+from fusednorm.adapters import register_adapter
+from fusednorm.conversion import convert, explain, revert
+from fusednorm.fusions import AddNorm, NormActivation
+from fusednorm.kernels import use_backend
+from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
+from fusednorm.moments import std, std_mean, var, var_mean
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AddNorm",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "LayerNorm",
+    "NormActivation",
+    "RMSNorm",
+    "SyncBatchNorm",
+    "convert",
+    "explain",
+    "functional",
+    "register_adapter",
+    "revert",
+    "std",
+    "std_mean",
+    "use_backend",
+    "var",
+    "var_mean",
+]

@@ -1,0 +1,61 @@
+"""Containers that fuse a norm with what surrounds it.
+
+The norm stays an ordinary child. If a tool replaces it, or hooks it, the container runs the
+same steps one by one and the result is still right.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fusednorm import checks, routing
+from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
+
+_BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
+
+
+class NormActivation(nn.Module):
+    """`activation(norm(input) + residual)`, fused when `norm` is fusednorm's BatchNorm or GroupNorm."""
+
+    def __init__(self, norm: nn.Module, activation: str | None = "relu") -> None:
+        checks.activation("NormActivation", activation)
+        super().__init__()
+        self.norm, self.activation = norm, activation
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if not torch.jit.is_scripting():
+            norm = self.norm
+            if routing.is_fx_leaf(self, input):
+                return routing.fx_call(self, input, residual)
+            if isinstance(input, Tensor) and not routing.has_hooks(norm):
+                if type(norm) in _BATCH_NORMS:
+                    return norm._activated(input, self.activation, residual)  # type: ignore[operator]
+                if type(norm) is GroupNorm and residual is None:
+                    return norm._activated(input, self.activation)
+        y = self.norm(input)
+        if residual is not None:
+            y = y + residual
+        if self.activation is None:
+            return y
+        return F.relu(y) if self.activation == "relu" else F.silu(y) if self.activation == "silu" else F.gelu(y)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}"
+
+
+class AddNorm(nn.Module):
+    """`(norm(total), total)` for `total = input + residual`, fused when `norm` is fusednorm's LayerNorm or RMSNorm."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if not torch.jit.is_scripting():
+            norm = self.norm
+            if routing.is_fx_leaf(self, input):
+                return routing.fx_call(self, input, residual)
+            if residual is not None and type(norm) in (LayerNorm, RMSNorm) and not routing.has_hooks(norm):
+                return norm._added(input, residual)  # type: ignore[operator]
+        total = input if residual is None else input + residual
+        return self.norm(total), total

@@ -1,0 +1,219 @@
+"""Subclasses of torch.nn's norms with the same parameters, buffers and state_dict.
+
+They need no attribute that torch's lack, so `convert` can give their class to an existing module.
+TorchScript skips each branch under `not is_scripting()`, so a scripted model needs no fusednorm.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fusednorm import checks, distributed, functional, norms, routing
+
+
+class _RowNorm(nn.Module):
+    out_dtype: Any = None
+
+    def extra_repr(self) -> str:
+        extras = [name for name in ("weight_offset", "out_dtype") if getattr(self, name, None)]
+        return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in extras)
+
+
+class LayerNorm(_RowNorm, nn.LayerNorm):
+    """`torch.nn.LayerNorm` on fused kernels. `out_dtype` sets the result's dtype, even under autocast."""
+
+    __constants__ = [*nn.LayerNorm.__constants__, "out_dtype"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        checks.out_dtype("LayerNorm", out_dtype)
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        self.out_dtype = out_dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if routing.is_fx_leaf(self, input):
+                return routing.fx_call(self, input)
+            shape = self.normalized_shape
+            return functional.layer_norm(input, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype)
+        y = F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return y if self.out_dtype is None else y.to(self.out_dtype)
+
+    def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        shape = self.normalized_shape
+        return functional.add_layer_norm(x, residual, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype)
+
+
+class RMSNorm(_RowNorm, nn.RMSNorm):
+    """`torch.nn.RMSNorm` on fused kernels. It scales by `weight + weight_offset`, which starts as 1."""
+
+    __constants__ = [*nn.RMSNorm.__constants__, "out_dtype", "weight_offset"]  # noqa: RUF012
+    weight_offset = 0.0
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        weight_offset: float = 0.0,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        checks.out_dtype("RMSNorm", out_dtype)
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        self.weight_offset, self.out_dtype = checks.number("RMSNorm", "weight_offset", weight_offset), out_dtype
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.elementwise_affine:
+            nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if routing.is_fx_leaf(self, input):
+                return routing.fx_call(self, input)
+            return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps, **self._options())
+        weight = self.weight
+        if weight is not None:  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
+            if self.weight_offset != 0.0:
+                weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) + self.weight_offset  # type: ignore[assignment]
+        y = F.rms_norm(input, self.normalized_shape, weight, self.eps)
+        return y if self.out_dtype is None else y.to(self.out_dtype)
+
+    def _options(self) -> dict[str, Any]:
+        return {"weight_offset": self.weight_offset, "out_dtype": self.out_dtype}
+
+    def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return functional.add_rms_norm(x, residual, self.normalized_shape, self.weight, self.eps, **self._options())
+
+
+class GroupNorm(nn.GroupNorm):
+    """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last."""
+
+    _torch_forward = routing.renamed(nn.GroupNorm.forward, "_torch_forward")
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return routing.fx_call(self, input) if routing.is_fx_leaf(self, input) else self._activated(input, None)
+        return self._torch_forward(input)
+
+    def _activated(self, x: Tensor, activation: str | None) -> Tensor:
+        return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, activation=activation)
+
+
+def run_batch_norm(
+    module: Any, x: Tensor, activation: str | None = None, residual: Tensor | None = None, ranks: str | None = None
+) -> Tensor:
+    """Run any of torch's BatchNorm modules, by torch's rules for its buffers."""
+    mean, var, momentum, training = module.running_mean, module.running_var, module.momentum, module.training
+    counter = module.num_batches_tracked if training and module.track_running_stats else None
+    if training and not module.track_running_stats:
+        mean = var = None
+    if momentum is None and counter is None:
+        momentum = 0.0
+    training = training or (mean is None and var is None)
+    return norms.batch_norm(
+        x, mean, var, module.weight, module.bias, training, momentum, module.eps, activation, residual, counter, ranks
+    )
+
+
+class FusedBatchNorm(routing.BatchNormBase):
+    """What the BatchNorm modules share."""
+
+    _torch_forward = routing.renamed(routing.BatchNormBase.forward, "_torch_forward")
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return routing.fx_call(self, input) if routing.is_fx_leaf(self, input) else self._activated(input, None)
+        return self._torch_forward(input)
+
+    def _activated(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
+        self._check_input_dim(x)
+        return run_batch_norm(self, x, activation, residual)
+
+
+class BatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on fused kernels."""
+
+
+class BatchNorm2d(FusedBatchNorm, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on fused kernels."""
+
+
+class BatchNorm3d(FusedBatchNorm, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on fused kernels."""
+
+
+class SyncBatchNorm(FusedBatchNorm):
+    """`torch.nn.SyncBatchNorm` on fused kernels, for gloo and CPU tensors as well as NCCL.
+
+    It is not a subclass of torch's, which DistributedDataParallel rejects on a CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.process_group = process_group
+
+    def reset_parameters(self) -> None:
+        # torch 2.11's assumes that a weight comes with a bias.
+        self.reset_running_stats()
+        for parameter, value in (self.weight, 1), (self.bias, 0):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+    def _activated(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
+        self._check_input_dim(x)
+        ranks = distributed.ranks_to_sync(self.process_group) if self.training else None
+        return run_batch_norm(self, x, activation, residual, ranks)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """Replace every BatchNorm in `module`, as torch's method does.
+
+        A subclass with its own `forward` is left alone with a warning: replacing it would drop what it adds.
+        """
+        replacements: dict[nn.Module, nn.Module] = {}
+        plain = (routing.BatchNormBase.forward, nn.SyncBatchNorm.forward, FusedBatchNorm.forward)
+        for name, norm in module.named_modules():
+            if isinstance(norm, routing.BatchNormBase) and type(norm).forward in plain:
+                replacements[norm] = nn.SyncBatchNorm.convert_sync_batchnorm(norm, process_group)
+                replacements[norm].__class__ = cls
+            elif isinstance(norm, routing.BatchNormBase):
+                message = f"{name or 'the module'} ({type(norm).__name__}) has its own forward and is not synchronised"
+                warnings.warn(message, stacklevel=2)
+        for path, norm in list(module.named_modules(remove_duplicate=False)):
+            if path and norm in replacements:
+                module.set_submodule(path, replacements[norm])
+        return replacements.get(module, module)

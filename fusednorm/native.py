@@ -1,0 +1,78 @@
+"""The same calls made of torch's own operators, for exported graphs, other devices and tensor subclasses."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusednorm.layout import accumulator
+from fusednorm.reference import ACTIVATE
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else _as(tensor, dtype)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor if dtype is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _is_mixed(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether torch may refuse this mix of dtypes, which fusednorm accepts."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return False  # torch names the fault
+    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+        return False
+    return any(isinstance(other, Tensor) and other.dtype != x.dtype for other in others)
+
+
+def row_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    center: bool,
+    weight_offset: float,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    if weight is not None and weight_offset:
+        weight = _as(weight, accumulator(x.dtype)) + weight_offset
+    if _is_mixed(x, weight, bias) or (out_dtype is not None and out_dtype.itemsize > x.dtype.itemsize):
+        out_dtype, wide = out_dtype or x.dtype, accumulator(x.dtype)
+        x, weight, bias = _as(x, wide), _cast(weight, wide), _cast(bias, wide)
+    if center:
+        return _as(F.layer_norm(x, shape, weight, bias, eps), out_dtype)  # type: ignore[arg-type]
+    return _as(F.rms_norm(x, shape, weight, eps), out_dtype)
+
+
+def batch_norm(
+    x: Tensor,
+    buffers: tuple[Tensor | None, Tensor | None],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    activation: str | None,
+    residual: Tensor | None,
+) -> Tensor:
+    mean, var = buffers
+    if _is_mixed(x, weight, bias, mean, var):
+        wide = accumulator(x.dtype)
+        mean, var, weight, bias = (_cast(tensor, wide) for tensor in (mean, var, weight, bias))
+    y = F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+    for buffer, updated in zip(buffers, (mean, var), strict=True):
+        if training and buffer is not None and updated is not None and updated is not buffer:
+            buffer.copy_(updated)
+    return ACTIVATE[activation](y if residual is None else y + residual)
+
+
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, activation: str | None
+) -> Tensor:
+    if not _is_mixed(x, weight, bias):
+        return ACTIVATE[activation](F.group_norm(x, groups, weight, bias, eps))
+    wide = accumulator(x.dtype)
+    return _as(group_norm(_as(x, wide), groups, _cast(weight, wide), _cast(bias, wide), eps, activation), x.dtype)

@@ -1,0 +1,199 @@
+"""The maths in plain torch, differentiable to any order and safe under torch.func."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusednorm import distributed
+from fusednorm.layout import accumulator
+
+ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda z: z,
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+}
+
+
+class Standardized(NamedTuple):
+    xhat: Tensor
+    pull_back: Callable[[Tensor], Tensor]  # from the gradient of xhat to that of x
+    mean: Tensor
+    variance: Tensor
+    population: Tensor | int
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(accumulator(x.dtype))
+
+
+def _centred(
+    x: Tensor, dims: tuple[int, ...], average: Callable[[Tensor], Tensor], local: bool
+) -> tuple[Tensor, Tensor]:
+    """x less its two-float mean, and that mean."""
+    pivot = constant = x.detach()
+    if local and x.numel():
+        for dim in dims:
+            pivot = pivot.narrow(dim, 0, 1)
+        pivot = pivot.nan_to_num(0, 0, 0)
+    else:
+        pivot = constant.new_zeros(())
+    hi = (pivot + average(constant - pivot)).nan_to_num(0, 0, 0)
+    d = x - hi
+    lo = average(d)
+    return d - lo, hi + lo
+
+
+def _standardize(
+    x: Tensor, dims: tuple[int, ...], eps: float, center: bool = True, ranks: str | None = None
+) -> Standardized:
+    x = _widened(x)
+    size = math.prod([x.shape[dim] for dim in dims])
+    count = size if ranks is None else distributed.summed(x.new_full((), size), ranks).clamp(min=1)
+
+    def average(values: Tensor) -> Tensor:
+        return values.mean(dims, True) if ranks is None else distributed.summed(values.sum(dims, True), ranks) / count
+
+    d, mean = _centred(x, dims, average, ranks is None) if center else (x, x.new_zeros(()))
+    variance = average(d * d)
+    rstd = (variance + eps).rsqrt()
+    xhat = d * rstd
+
+    def pull_back(g: Tensor) -> Tensor:
+        return ((g - average(g) if center else g) - xhat * average(g * xhat)) * rstd
+
+    return Standardized(xhat, pull_back, mean, variance, count)
+
+
+def safe_sqrt(variance: Tensor) -> Tensor:
+    """A square root whose gradient at 0 is 0, as for torch.std."""
+    is_zero = variance == 0
+    return variance.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
+
+
+def _deviations(x: Tensor, dims: tuple[int, ...], correction: float) -> tuple[Tensor, Tensor, Tensor, int]:
+    d, mean = _centred(_widened(x), dims, lambda values: values.mean(dims, True), True)
+    count = math.prod([x.shape[dim] for dim in dims])
+    return d, mean, (d * d).sum(dims, True) / max(count - correction, 0), count
+
+
+def moments(x: Tensor, dims: tuple[int, ...], correction: float, root: bool, keepdim: bool) -> tuple[Tensor, Tensor]:
+    _, mean, variance, _ = _deviations(x, dims, correction)
+    spread, mean = (safe_sqrt(variance) if root else variance).to(x.dtype), mean.to(x.dtype)
+    return (spread, mean) if keepdim else (spread.squeeze(dims), mean.squeeze(dims))
+
+
+def spread_slope(dspread: Tensor, m2: Tensor, freedom: float, root: bool) -> Tensor:
+    """What multiplies x - mean in the gradient of the variance, or of its root."""
+    if not root:
+        return dspread * (2 / freedom if freedom > 0 else math.inf)
+    is_zero = m2 == 0
+    return (dspread * (m2.masked_fill(is_zero, 1) * max(freedom, 0)).rsqrt()).masked_fill(is_zero & (freedom > 0), 0)
+
+
+def moments_backward(
+    x: Tensor, dims: tuple[int, ...], correction: float, root: bool, dspread: Tensor | None, dmean: Tensor | None
+) -> Tensor:
+    d, mean, _, count = _deviations(x, dims, correction)
+    dx = torch.zeros_like(d)
+    if dspread is not None:
+        dx = d * spread_slope(_widened(dspread).reshape(mean.shape), (d * d).sum(dims, True), count - correction, root)
+    if dmean is not None:
+        dx = dx + _widened(dmean).reshape(mean.shape) / count
+    return dx.to(x.dtype)
+
+
+def _gain(weight: Tensor, offset: float, like: Tensor) -> Tensor:
+    return weight.to(like.dtype) + offset
+
+
+def row_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, rank: int, eps: float, center: bool, weight_offset: float
+) -> Tensor:
+    y = _standardize(x, tuple(range(-rank, 0)), eps, center).xhat
+    y = y if weight is None else y * _gain(weight, weight_offset, y)
+    return (y if bias is None else y + bias.to(y.dtype)).contiguous()
+
+
+def row_norm_backward(
+    x: Tensor, weight: Tensor | None, dy: Tensor, rank: int, eps: float, center: bool, weight_offset: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dx, dweight and dbias, in the precision of the accumulator."""
+    xhat, pull_back, *_ = _standardize(x, tuple(range(-rank, 0)), eps, center)
+    g, shape = dy.to(xhat.dtype), x.shape[-rank:]
+    dx = pull_back(g if weight is None else g * _gain(weight, weight_offset, g))
+    return dx, (g * xhat).sum_to_size(shape), g.sum_to_size(shape)
+
+
+def _by_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(accumulator(like.dtype)).reshape(like.shape[1], *[1] * (like.dim() - 2))
+
+
+def standardize_channels(
+    x: Tensor, groups: int, eps: float, frozen: tuple[Tensor, Tensor] | None, ranks: str | None
+) -> Standardized:
+    """By a `frozen` mean and variance, by groups, or (`groups` is 0) by the batch over all `ranks`."""
+    if frozen is not None:
+        mean, variance = _by_channel(frozen[0], x), _by_channel(frozen[1], x)
+        rstd = (variance + eps).rsqrt()
+        return Standardized((_widened(x) - mean) * rstd, lambda g: g * rstd, mean, variance, 0)
+    if not groups:
+        return _standardize(x, (0, *range(2, x.dim())), eps, ranks=ranks)
+    shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    grouped = _standardize(x.reshape(shape), tuple(range(2, x.dim() + 1)), eps)
+    return grouped._replace(
+        xhat=grouped.xhat.reshape(x.shape), pull_back=lambda g: grouped.pull_back(g.reshape(shape)).reshape(x.shape)
+    )
+
+
+def channel_affine(xhat: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    z = xhat if weight is None else xhat * _by_channel(weight, xhat)
+    z = z if bias is None else z + _by_channel(bias, xhat)
+    return z if residual is None else z + residual.to(z.dtype)
+
+
+def _through_activation(dy: Tensor, z: Tensor, activation: str) -> Tensor:
+    if activation == "relu":
+        return dy.masked_fill(z <= 0, 0)
+    if activation == "silu":
+        return dy * z.sigmoid() * (1 + z * (1 - z.sigmoid()))
+    return dy * (torch.special.ndtr(z) + z * (-0.5 * z * z).exp() / math.sqrt(2 * math.pi))
+
+
+def channel_norm_backward(
+    standardized: Standardized,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    dy: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dx, dweight, dbias and dresidual, in the precision of the accumulator."""
+    xhat, pull_back, *_ = standardized
+    g, dims = dy.to(xhat.dtype), (0, *range(2, dy.dim()))
+    if activation is not None:
+        g = _through_activation(g, channel_affine(xhat, weight, bias, residual), activation)
+    return pull_back(channel_affine(g, weight, None, None)), (g * xhat).sum(dims), g.sum(dims), g
+
+
+def update_running(
+    batch: Standardized, mean: Tensor, var: Tensor, momentum: float | None, batches: Tensor | None, transformed: bool
+) -> None:
+    count = batch.population
+    if not isinstance(count, Tensor) and count < 2:
+        return
+    rate = momentum if batches is None else batches.to(batch.mean.dtype).reciprocal()
+    assert rate is not None
+    new_mean, new_var = batch.mean.detach().flatten(), (batch.variance.detach() * (count / (count - 1))).flatten()
+    for buffer, value in (mean, new_mean), (var, new_var):
+        if transformed:
+            # torch.func forbids in-place ops on captured tensors, but lets torch's batch_norm update them.
+            twice = value.to(buffer.dtype).expand(2, -1)
+            F.batch_norm(twice, buffer, buffer.clone(), training=True, momentum=float(rate))
+        else:
+            blended = buffer.to(value.dtype) * (1 - rate) + value * rate
+            buffer.detach().copy_(blended.where(count > 1, buffer) if isinstance(count, Tensor) else blended)

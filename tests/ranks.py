@@ -1,0 +1,185 @@
+"""Checks that run in every rank of a real process group, each against one process on the whole batch."""
+
+import copy
+import json
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fusednorm
+import helpers
+from fusednorm import kernels
+from helpers import BF16, F64, assert_near, channels_last, on_kernels, randn
+
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def mine(whole, sizes):
+    return whole.split(sizes)[dist.get_rank()]
+
+
+def summed(tensor):
+    dist.all_reduce(tensor := tensor.clone())
+    return tensor
+
+
+def assert_synchronised(sizes, offset=0.0, activation=None, arrange=torch.clone, wrap=lambda m: m, momentum=0.1):
+    ours = fusednorm.NormActivation(fusednorm.SyncBatchNorm(6, momentum=momentum), activation).to(helpers.DEVICE)
+    whole = fusednorm.NormActivation(nn.BatchNorm2d(6, momentum=momentum), activation).to(helpers.DEVICE, F64)
+    shape = (sum(sizes), 6, 3, 5)
+    x, residual, dy = randn(*shape, offset=offset), randn(*shape, seed=1), randn(*shape, seed=2)
+    local = [arrange(mine(t, sizes)).requires_grad_() for t in (x, residual)]
+    doubles = [t.double().requires_grad_() for t in (x, residual)]
+    y, want = wrap(ours)(*local), whole(*doubles)
+    y.backward(mine(dy, sizes))
+    want.backward(dy.double())
+    for got, exact in zip([y, *(t.grad for t in local)], [want, *(t.grad for t in doubles)], strict=True):
+        assert_near(got, mine(exact, sizes))
+    for got, exact in zip(ours.parameters(), whole.parameters(), strict=True):
+        assert_near(summed(got.grad), exact.grad)
+    for got, exact in zip(ours.buffers(), whole.buffers(), strict=True):
+        assert_near(got, exact, 2e-6)
+        assert torch.equal(summed(got), 2 * got), "the ranks must agree to the bit"
+
+
+@check
+def uneven_and_empty_batches_at_any_offset():
+    for sizes in [3, 3], [1, 6], [0, 4], [4, 0]:
+        with on_kernels("merge", "grad_sums"):
+            assert_synchronised(sizes, 1e6, momentum=None)
+            assert_synchronised(sizes, 0, "relu", channels_last)
+
+
+@check
+def one_value_on_each_rank_and_none_anywhere():
+    norm = fusednorm.SyncBatchNorm(2, momentum=1.0, device=helpers.DEVICE)
+    norm(randn(0, 2).requires_grad_()).sum().backward()
+    assert norm.running_var.tolist() == [1, 1] and norm.weight.grad.tolist() == [0, 0]
+    norm(torch.full((1, 2), 4.0 * dist.get_rank(), device=helpers.DEVICE))
+    assert norm.running_mean.tolist() == [2, 2] and norm.running_var.tolist() == [8, 8]
+
+
+@check
+def one_collective_each_way_and_none_in_eval():
+    norm, x = fusednorm.SyncBatchNorm(6, device=helpers.DEVICE), randn(3, 6).requires_grad_()
+    for training in True, False:
+        with torch.profiler.profile() as profile:
+            norm.train(training)(x).sum().backward()
+        collectives = [event.name for event in profile.events() if event.name.startswith("c10d::")]
+        assert len(collectives) == 2 * training, collectives
+
+
+@check
+def own_process_group():
+    groups = [dist.new_group([rank]) for rank in range(2)]
+    x = randn(5, 3, seed=dist.get_rank())
+    y = fusednorm.SyncBatchNorm(3, process_group=groups[dist.get_rank()], device=x.device)(x)
+    assert_near(y, helpers.exact_channel_norm(x.double()))
+
+
+@check
+def compiles_without_a_graph_break():
+    for sizes in [2, 5], [0, 3]:
+        with on_kernels("merge", "grad_sums"):
+            assert_synchronised(sizes, 1e6, "silu", wrap=lambda module: torch.compile(module, fullgraph=True))
+
+
+@check
+def reference_back_end_and_second_derivatives():
+    with fusednorm.use_backend("reference"):
+        assert_synchronised([0, 4], 1e6, "gelu")
+    x, results = randn(7, 3, dtype=F64), []
+    for norm, part in (fusednorm.SyncBatchNorm(3), mine(x, [2, 5])), (nn.BatchNorm1d(3), x):
+        leaf = part.clone().requires_grad_()
+        (dx,) = torch.autograd.grad(norm.to(x)(leaf).sin().sum(), leaf, create_graph=True)
+        results += torch.autograd.grad(dx.square().sum(), leaf)
+    assert_near(results[0], mine(results[1], [2, 5]), 1e-10)
+
+
+@check
+def ddp_made_before_convert():
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.LayerNorm(6)).to(helpers.DEVICE)
+    synchronised = fusednorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+    model, x = fusednorm.convert(nn.parallel.DistributedDataParallel(synchronised)), randn(8, 5)
+    with on_kernels("rows_backward", "grad_sums"):
+        model(mine(x, 4)).sin().mean().backward()
+    whole(x).sin().mean().backward()
+    for got, want in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_near(got.grad, want.grad, 1e-4)
+
+
+@check
+def fsdp2_with_bfloat16_parameters():
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(5, 6, bias=False), nn.SyncBatchNorm(6), nn.LayerNorm(6)).to(helpers.DEVICE)
+    mesh, policy = dist.init_device_mesh(helpers.DEVICE, (2,)), MixedPrecisionPolicy(BF16, torch.float32)
+    model, x, dy = fully_shard(copy.deepcopy(whole), mesh=mesh, mp_policy=policy), randn(16, 5), randn(16, 6, seed=1)
+    with on_kernels("rows_backward", "grad_sums"):
+        y = fusednorm.convert(model)(mine(x, 8))
+        (y * mine(dy, 8)).mean().backward()
+    whole[1].__class__ = nn.BatchNorm1d
+    (whole(x) * dy).mean().backward()
+    assert y.dtype == BF16 and model[1].running_var.dtype == torch.float32
+    assert_near(model[1].running_var, whole[1].running_var, 1e-2)
+    for got, want in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_near(got.grad.full_tensor(), want.grad, 5e-2)
+
+
+@check
+def sequence_parallel_dtensor():
+    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor.debug import CommDebugMode
+    from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+
+    mesh = dist.init_device_mesh(helpers.DEVICE, (2,))
+    for name, dim in ("LayerNorm", 1), ("RMSNorm", 1), ("LayerNorm", 2):
+        whole, x, dy = getattr(nn, name)(6, 1e-5, device=helpers.DEVICE), randn(2, 7, 6), randn(2, 7, 6, seed=1)
+        norm = parallelize_module(fusednorm.convert(copy.deepcopy(whole)), mesh, SequenceParallel(sequence_dim=dim))
+        shard, dy_shard = (distribute_tensor(t, mesh, [Shard(dim)]) for t in (x, dy))
+        with CommDebugMode() as traffic, on_kernels("rows_forward", "rows_backward"):
+            y = norm(shard.requires_grad_())
+            y.backward(dy_shard)
+        assert (traffic.get_total_counts() == 0) == (dim == 1), "only a sharded normalised dimension is gathered"
+        want = whole(x.requires_grad_())
+        want.backward(dy)
+        for got, exact in (y, want), (shard.grad, x.grad), (norm.weight.grad, whole.weight.grad):
+            assert_near(got.full_tensor(), exact)
+
+
+def run_rank(rank, backend, folder):
+    torch.set_num_threads(1)
+    use_nccl = backend == "triton" and torch.cuda.device_count() >= 2
+    if use_nccl:
+        helpers.DEVICE = "cuda"
+        torch.cuda.set_device(rank)
+    store = f"file://{folder}/store"
+    dist.init_process_group("nccl" if use_nccl else "gloo", store, timedelta(seconds=240), 2, rank)
+    helpers.watch_primitives(kernels.load(backend))
+    outcomes = {}
+    for name, function in CHECKS.items():
+        try:
+            with fusednorm.use_backend(backend):
+                function()
+            outcomes[name] = "passed"
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(run_rank, tuple(sys.argv[1:]), 2)

@@ -1,0 +1,82 @@
+"""The promise in docs/accuracy.md."""
+
+import pytest
+import torch
+
+import fusednorm
+import helpers
+from cases import CASES, PLAIN
+from fusednorm import functional as fn
+from helpers import BF16, F16, affine, as_tuple, assert_near, assert_parity, channels_last, exact_row_norm, randn
+
+OFFSETS = [0, 1e2, 1e4, 1e6]
+
+
+@pytest.mark.parametrize("offset", OFFSETS)
+@pytest.mark.parametrize("name", [*PLAIN, "batch_norm_gelu", "group_norm_silu"])
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+def test_error_does_not_grow_with_the_offset(backend, offset, name, arrange):
+    x, *rest = CASES[name].inputs((12, 4, 2, 75), offset=offset)
+    assert_parity(CASES[name].fused, CASES[name].exact, arrange(x), *rest)
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+@pytest.mark.parametrize("name", ["var_mean", "layer_norm", "batch_norm", "group_norm"])
+@pytest.mark.parametrize("long_axis", ["samples", "planes", "both"])
+def test_on_streamed_rows_and_split_reductions(backend, small_triton_tiles, offset, name, long_axis):
+    shapes = {"cpu": [(70_000, 24), (2, 2, 300_000), (40, 2, 9000)], "triton": [(30, 200), (2, 2, 1500), (5, 2, 300)]}
+    shape = shapes[backend][["samples", "planes", "both"].index(long_axis)]
+    assert_parity(CASES[name].fused, CASES[name].exact, *CASES[name].inputs(shape, offset=offset))
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+@pytest.mark.parametrize("shape", [(10_000_000, 2), (10, 1, 1_000_000)], ids=str)
+def test_ten_million_values_a_channel(backend, offset, shape):
+    if helpers.DEVICE == "cpu" and backend == "triton":
+        pytest.skip("too slow to interpret")
+    x, dims = randn(*shape, offset=offset), (0, *range(2, len(shape)))
+    assert_parity(CASES["batch_norm"].fused, CASES["batch_norm"].exact, x, *affine(shape[1]))
+    for got, want in zip(fusednorm.var_mean(x, dims), helpers.exact_var_mean(x.double(), dims), strict=True):
+        assert_near(got, want)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu", "group_norm_silu"])
+def test_half_results_are_the_nearest_value(backend, dtype, name):
+    inputs = CASES[name].inputs((8, 4, 100), dtype, offset=2)
+    y, want = CASES[name].fused(*inputs), CASES[name].exact(*(x.double() for x in inputs))
+    assert (y != want.to(dtype)).float().mean() < 0.004  # float32's own error moves a few near-ties
+
+
+def test_saved_statistics_are_never_half(backend):
+    for case in CASES.values():
+        inputs = [x.requires_grad_() for x in case.inputs(dtype=BF16)]
+        assert as_tuple(case.fused(*inputs))[0].grad_fn.saved_tensors[-1].dtype == torch.float32
+
+
+def test_parameter_gradients_of_many_half_rows_are_summed_in_float32(backend):
+    x, dy = randn(3000, 8, dtype=BF16), randn(3000, 8, seed=1, offset=1, scale=0.1, dtype=BF16)
+    assert_parity(lambda x, w, b: fn.layer_norm(x, (8,), w, b), exact_row_norm, x, *affine(8, dtype=BF16), grads=[dy])
+
+
+def all_results(case, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    outputs = as_tuple(case.fused(*leaves))
+    return [*outputs, *torch.autograd.grad(outputs, leaves, [y.detach() + 1 for y in outputs])]
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_every_run_gives_the_same_bits(backend, name):
+    inputs = CASES[name].inputs((64, 32, 500) if helpers.DEVICE == "cuda" else (5, 4, 70))
+    assert all(map(torch.equal, all_results(CASES[name], inputs), all_results(CASES[name], inputs)))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("shape", [(50, 24, 130), (900, 70), (2, 2, 20_000)], ids=str)
+def test_any_number_of_threads_gives_the_same_bits(cpu, threads, name, shape):
+    inputs, results = CASES[name].inputs(shape), []
+    for count in 1, 2, 5:
+        threads(count)
+        results.append(all_results(CASES[name], inputs))
+        assert torch.get_num_threads() == count
+    assert all(all(map(torch.equal, results[0], other)) for other in results[1:])

@@ -1,0 +1,193 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+import fusednorm
+import helpers
+from fusednorm import functional as fn
+from helpers import BF16, assert_near, on_kernels, primitive_calls, randn
+
+
+def small_model():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.GroupNorm(2, 4), nn.LayerNorm(5), nn.RMSNorm(5)]
+    return nn.Sequential(*layers).to(helpers.DEVICE)
+
+
+class OnePlusWeight(nn.LayerNorm):
+    def forward(self, hidden):
+        return nn.functional.layer_norm(hidden, self.normalized_shape, self.weight + 1, self.bias, self.eps)
+
+
+def test_convert_changes_classes_and_nothing_else(backend):
+    model, x = small_model(), randn(2, 3, 4, 5)
+    model.append(model[4])
+    model[1].eval().weight.requires_grad_(False)
+    hooked = []
+    model[4].register_forward_hook(lambda *_: hooked.append(True))
+    twin, members, state = copy.deepcopy(model), list(model), model.state_dict(keep_vars=True)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+
+    assert fusednorm.convert(model) is model and list(model) == members
+    assert [type(m) for m in model][3:6] == [fusednorm.GroupNorm, fusednorm.LayerNorm, fusednorm.RMSNorm]
+    assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in state.items()]
+    with on_kernels("rows_backward", "grad_input"):
+        (model(x) * x[:, :1]).sum().backward()
+    assert len(hooked) == 2 and not model[1].training and model[1].weight.grad is None
+    assert_near(model(x), twin(x), 1e-4)
+    optimizer.step()
+    assert not torch.equal(model[4].weight, twin[4].weight)
+    assert [type(m) for m in fusednorm.revert(model)] == [type(m) for m in twin]
+
+
+def test_a_bare_norm_and_a_meta_model():
+    assert type(fusednorm.convert(nn.BatchNorm3d(2))) is fusednorm.BatchNorm3d
+    assert type(fusednorm.convert(nn.SyncBatchNorm(2))) is fusednorm.SyncBatchNorm
+    model = fusednorm.convert(small_model().to("meta", BF16))
+    y = model(torch.empty(2, 3, 4, 5, device="meta", dtype=BF16))
+    assert (y.shape, y.dtype, y.is_meta) == ((2, 4, 4, 5), BF16, True)
+
+
+def test_unknown_norms_are_skipped_and_explained():
+    patched = nn.LayerNorm(2)
+    patched.forward = lambda x: x
+    members = [OnePlusWeight(2), nn.InstanceNorm1d(2), patched, nn.LazyBatchNorm1d(), nn.Linear(2, 2)]
+    model = nn.Sequential(*members)
+    with pytest.warns(UserWarning, match="converted nothing"):
+        fusednorm.convert(model)
+    model.append(nn.LayerNorm(2))
+    assert "not converted yet" in fusednorm.explain(model)
+    assert [" ".join(line.split()) for line in fusednorm.explain(fusednorm.convert(model)).splitlines()] == [
+        "module class status",
+        "0 OnePlusWeight skipped: has its own forward, unlike nn.LayerNorm; see register_adapter",
+        "1 InstanceNorm1d skipped: no adapter for this class; see register_adapter",
+        "2 LayerNorm skipped: forward was replaced on this instance",
+        "3 LazyBatchNorm1d skipped: lazy; run one batch, then convert",
+        "5 LayerNorm fused",
+        "1 of 5 fused",
+    ]
+
+
+def test_revert_keeps_what_torch_cannot_express():
+    with pytest.warns(UserWarning, match="weight_offset"):
+        assert type(fusednorm.revert(fusednorm.RMSNorm(2, weight_offset=1))) is fusednorm.RMSNorm
+
+
+def one_plus_weight(module, hidden):
+    return fn.layer_norm(hidden, module.normalized_shape, module.weight + 1, module.bias, module.eps)
+
+
+def test_a_users_adapter(backend, monkeypatch):
+    monkeypatch.setattr(fusednorm.adapters, "_registered", {})
+    fusednorm.register_adapter(OnePlusWeight, one_plus_weight)
+    x = randn(3, 5)
+    norm = OnePlusWeight(5, device=x.device)
+    want = norm(x)
+    stored = pickle.dumps(fusednorm.convert(norm))
+    for module in norm, pickle.loads(stored), copy.deepcopy(norm):
+        with on_kernels():
+            assert_near(module(hidden=x), want)
+    assert_near(torch.jit.script(norm)(x), want)
+    assert_near(torch.fx.symbolic_trace(nn.Sequential(norm))(x), want)
+    assert isinstance(norm, OnePlusWeight) and type(fusednorm.revert(norm)) is OnePlusWeight
+    fusednorm.adapters._registered.clear()
+    assert type(pickle.loads(stored)) is OnePlusWeight
+
+
+def test_stored_models(cpu):
+    plain, fused, x = small_model(), fusednorm.convert(small_model()), randn(2, 3, 4, 5)
+    fused(x)
+    plain.load_state_dict(fused.state_dict())
+    fused.load_state_dict({key: value for key, value in plain.state_dict().items() if "num_batches" not in key})
+    torch.save(fused.eval(), file := io.BytesIO())
+    for restored in torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(fused):
+        with on_kernels():
+            assert_near(restored(x), plain.eval()(x), 1e-4)
+
+
+def test_swa_update_bn(cpu):
+    plain, fused = small_model(), fusednorm.convert(small_model())
+    for model in plain, fused:
+        torch.optim.swa_utils.update_bn([randn(2, 3, 4, 5, seed=seed) for seed in range(3)], model)
+    assert_near(fused[1].running_var, plain[1].running_var)
+
+
+def test_eager_quantisation_fuses_after_revert():
+    model = fusednorm.revert(fusednorm.convert(small_model())).eval()
+    assert type(torch.ao.quantization.fuse_modules(model, [["0", "1", "2"]])[0]).__name__ == "ConvReLU2d"
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu", "gelu"])
+@pytest.mark.parametrize(
+    "make", [lambda s: s.BatchNorm2d(4), lambda s: s.SyncBatchNorm(4), lambda s: s.GroupNorm(2, 4)]
+)
+def test_norm_activation_is_the_same_fused_or_not(backend, make, activation):
+    x, residual = randn(2, 4, 3, 5), randn(2, 4, 3, 5, seed=1)
+    fused, plain = (fusednorm.NormActivation(make(space), activation).to(x.device) for space in (fusednorm, nn))
+    with on_kernels(), torch.profiler.profile() as profile:
+        y = fused(x)
+    assert f"aten::{activation}" not in {event.name for event in profile.events()}
+    assert_near(y, plain(x))
+    assert_near(fused(x, residual), helpers.ACTIVATE[activation](plain.norm(x) + residual))
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_add_norm_is_the_same_fused_or_not(backend, name):
+    x, residual = randn(2, 4), randn(2, 4, seed=1)
+    fused, plain = (fusednorm.AddNorm(getattr(space, name)(4, device=x.device)) for space in (fusednorm, nn))
+    with on_kernels():
+        y, total = fused(x, residual)
+    assert y.grad_fn is total.grad_fn
+    torch.testing.assert_close((y, total), plain(x, residual))
+    torch.testing.assert_close(fused(x), plain(x))
+
+
+def test_a_hook_on_a_contained_norm_sees_the_norms_own_output(cpu):
+    module, seen = fusednorm.NormActivation(fusednorm.BatchNorm1d(3)), []
+    module.norm.register_forward_hook(lambda _, inputs, output: seen.append(output))
+    y = module(randn(5, 3))
+    assert (seen[0] < 0).any() and torch.equal(y, seen[0].relu())
+
+
+@pytest.mark.parametrize("tool", ["torch's sync", "our sync", "fold into conv", "timm's freeze"])
+def test_the_activation_survives_tools_that_replace_batch_norm(cpu, tool):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), fusednorm.NormActivation(fusednorm.BatchNorm2d(4))), randn(2, 3, 4, 5)
+    model(x)
+    want = model.eval()(x)
+    if tool == "fold into conv":
+        model[0], model[1].norm = fuse_conv_bn_eval(model[0], model[1].norm), nn.Identity()
+    elif tool == "timm's freeze":
+        pytest.importorskip("timm").utils.freeze(model)
+    else:
+        (fusednorm if tool == "our sync" else nn).SyncBatchNorm.convert_sync_batchnorm(model)
+    assert type(model[1].norm) is not fusednorm.BatchNorm2d
+    assert_near(model(x), want)
+
+
+def test_convert_sync_batchnorm_keeps_sharing_and_spares_custom_forwards():
+    class Doubling(nn.BatchNorm1d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    shared = nn.BatchNorm1d(2, momentum=None).eval()
+    with pytest.warns(UserWarning, match="Doubling"):
+        model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(shared, Doubling(2), shared))
+    assert [type(m) for m in model] == [fusednorm.SyncBatchNorm, Doubling, fusednorm.SyncBatchNorm]
+    assert model[0] is model[2] and model[0].weight is shared.weight and not model[0].training
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_transformer_encoders_fast_path_and_nested_tensors(cpu):
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    fused, x = fusednorm.convert(copy.deepcopy(plain)), randn(2, 3, 8)
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    nested = []
+    fused.layers[0].norm1.register_forward_hook(lambda _, inputs, output: nested.append(inputs[0].is_nested))
+    with torch.no_grad(), primitive_calls() as calls:
+        assert_near(fused(x, src_key_padding_mask=padding), plain(x, src_key_padding_mask=padding), 1e-5)
+    assert nested == [True] and not calls

@@ -1,0 +1,31 @@
+import json
+import sys
+
+import pytest
+import torch
+
+import ranks
+from helpers import run_python
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+def outcomes(request, tmp_path_factory):
+    """Starts two processes once for all checks: on NCCL with two GPUs, else on gloo."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    folder = tmp_path_factory.mktemp("ranks")
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    interpret = str(int(torch.cuda.device_count() < 2))
+    done = run_python(
+        ranks.__file__, request.param, folder, check=False, GLOO_SOCKET_IFNAME=loopback, TRITON_INTERPRET=interpret
+    )
+    return [json.loads(path.read_text()) for path in folder.glob("?.json")], done.stderr[-3000:]
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("name", ranks.CHECKS)
+def test_two_ranks_match_one_process(outcomes, name):
+    by_rank, stderr = outcomes
+    assert len(by_rank) == 2, stderr
+    for outcome in by_rank:
+        assert outcome.get(name) == "passed", outcome.get(name, stderr)

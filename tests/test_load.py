@@ -1,0 +1,138 @@
+"""Threads, forks, caches and unusual machines."""
+
+import gc
+import multiprocessing
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fusednorm
+from cases import CASES
+from fusednorm.kernels.cpu.launch import Kernel
+from helpers import assert_near, randn, run_python
+
+
+def step(name, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    y = CASES[name].fused(*leaves)
+    return [y.detach(), *torch.autograd.grad(y, leaves, y.detach() + 1)]
+
+
+def test_python_threads(backend, threads):
+    threads(2)
+    shape = (40, 8, 200) if backend == "cpu" else (3, 4, 9)
+    jobs = [(name, CASES[name].inputs(shape, offset=i)) for i in range(8) for name in ("layer_norm", "batch_norm")]
+
+    def run(job):
+        with fusednorm.use_backend(backend):
+            return step(*job)
+
+    with ThreadPoolExecutor(4) as pool:
+        for got, job in zip(pool.map(run, jobs), jobs, strict=True):
+            assert all(map(torch.equal, got, step(*job)))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
+def test_forked_workers_after_the_parent_used_its_threads(cpu, threads):
+    threads(2)
+    x = randn(300, 400)
+    want = fusednorm.var(x, 1)
+
+    def in_worker(_):
+        torch.set_num_threads(2)  # the parent's threads are gone, and waiting for them would hang
+        return fusednorm.var(x, 1)
+
+    loader = torch.utils.data.DataLoader(
+        range(4), num_workers=2, collate_fn=in_worker, multiprocessing_context="fork", timeout=120
+    )
+    assert [torch.equal(got, want) for got in loader] == [True] * 4
+
+
+def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
+    def sweep(sizes):
+        for size in sizes:
+            x, ones = torch.empty(size, 4, 2).uniform_(), torch.ones(4)
+            step("layer_norm", [x, ones[:2], ones[:2]])
+            step("batch_norm", [x, ones, ones])
+            fusednorm.var(x, 0)
+        gc.collect()
+        builds = sum(len(kernel.variants) for kernel in gc.get_objects() if type(kernel) is Kernel)
+        return builds, tracemalloc.get_traced_memory()[0]
+
+    sweep([2])
+    tracemalloc.start()
+    try:
+        builds, memory = sweep(range(2, 600))
+        later_builds, later_memory = sweep(range(600, 1600))
+    finally:
+        tracemalloc.stop()
+    assert later_builds == builds and later_memory - memory < 100_000
+
+
+def test_batch_size_is_in_no_triton_constant():
+    plans = pytest.importorskip("fusednorm.kernels.triton.plans")
+    from fusednorm.layout import ChannelView
+
+    for planner in (
+        lambda n: plans.rows_forward_plan(n, 768),
+        lambda n: plans.rows_backward_plan(n, 768, -1),
+        lambda n: plans.channel_plan(ChannelView(1, n, 64, 49), -1),
+        lambda n: plans.channel_plan(ChannelView(1, n, 64, 1), -1),
+        lambda n: plans.channel_plan(ChannelView(n, 1, 64, 256, 2), -1),
+        lambda n: plans.channel_plan(ChannelView(1, 1, n, 768), -1),
+    ):
+        assert len({(planner(n).constants, planner(n).warps) for n in range(2, 1002)}) == 1
+
+
+VARIANCE = "import torch, fusednorm; print(fusednorm.var(torch.tensor([1., 2., 6.])).item())"
+
+
+def test_kernels_are_cached_on_disk(tmp_path):
+    first, second = (
+        run_python("-c", VARIANCE, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1").stdout for _ in range(2)
+    )
+    assert "data saved" in first and "data loaded" in second and "data saved" not in second
+    assert second.endswith("7.0\n")
+
+
+def test_nowhere_to_write_the_cache():
+    refuse = """
+from numba.core import caching
+def refuse(self):
+    raise PermissionError
+caching._CacheLocator.ensure_cache_path = refuse
+"""
+    assert run_python("-c", refuse + VARIANCE).stdout == "7.0\n"
+
+
+EVERY_HALF = """
+import torch
+from fusednorm import functional as fn
+def identity(x, dtype):
+    zero = torch.zeros(x.shape, dtype=dtype)
+    return fn.batch_norm(x, torch.zeros(1), torch.ones(1), eps=0.0, residual=zero)
+def store(values, dtype):
+    return fn.layer_norm(torch.zeros_like(values), values.shape, bias=values, out_dtype=dtype)
+for dtype in torch.float16, torch.bfloat16:
+    halves = torch.arange(-2**15, 2**15).short().view(dtype)
+    wide = identity(halves[None, None], torch.float32).flatten()
+    torch.testing.assert_close(wide, halves.float(), rtol=0, atol=0, equal_nan=True)
+    ties = (wide[1:].double() + wide[:-1].double()).div(2).float()
+    values = torch.cat([wide, ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), torch.tensor([65520., 1e9])])
+    torch.testing.assert_close(store(values, dtype), values.to(dtype), rtol=0, atol=0, equal_nan=True)
+print("exact")
+"""
+
+
+@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this", "no extensions"])
+def test_every_half_value_converts_exactly(processor):
+    assert run_python("-c", EVERY_HALF, **processor).stdout == "exact\n"
+
+
+def test_without_openmp_kernels_run_serially(cpu, threads, monkeypatch):
+    threads(2)
+    monkeypatch.setattr("fusednorm.kernels.cpu.launch._team", lambda: None)
+    x = randn(300, 400)
+    assert_near(fusednorm.var(x, 1), x.double().var(1))

@@ -1,0 +1,291 @@
+"""compile, export, tracing, torch.func and the rest of a training stack."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import fusednorm
+import helpers
+from cases import CASES
+from fusednorm import functional as fn
+from helpers import BF16, F64, as_tuple, assert_near, channels_last, on_kernels, primitive_calls, randn, run_python
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Everything(nn.Module):
+    def __init__(self, momentum=0.1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.batch = fusednorm.NormActivation(fusednorm.BatchNorm2d(4, momentum=momentum), "silu")
+        self.frozen = fusednorm.BatchNorm2d(4).eval()
+        self.group = fusednorm.GroupNorm(2, 4)
+        self.added = fusednorm.AddNorm(fusednorm.LayerNorm(5))
+        self.rms = fusednorm.RMSNorm(5, weight_offset=1)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter)
+        self.to(helpers.DEVICE)
+
+    def forward(self, x):
+        y, total = self.added(self.group(self.frozen(self.batch(x, x))), x)
+        spread, mean = fusednorm.std_mean(total, [1, 3], keepdim=True)
+        return self.rms(y) * spread + mean
+
+
+def image(batch=3, seed=0):
+    return randn(batch, 4, 2, 5, seed=seed)
+
+
+def assert_same_step(model, twin, run, x):
+    results = []
+    for module, call in (model, run), (twin, twin):
+        leaf = x.detach().requires_grad_()
+        with on_kernels("moments", "grad_input", "rows_forward", "rows_backward"):
+            y = call(leaf)
+            results.append([y, *torch.autograd.grad(y.sin().sum(), [leaf, *module.parameters()]), *module.buffers()])
+    for pair in zip(*results, strict=True):
+        assert_near(*pair, 2e-5)
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(("dynamic", "momentum"), [(False, 0.1), (True, None)])
+def test_inductor_runs_the_kernels_in_one_graph(backend, dynamic, momentum):
+    model, counter = Everything(momentum), CompileCounterWithBackend("inductor")
+    twin, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, dynamic=dynamic, backend=counter)
+    for seed, batch in enumerate((3, 6, 7) if dynamic else (3, 3)):
+        assert_same_step(model, twin, compiled, channels_last(image(batch, seed)))
+    assert counter.frame_count == 1 and model.batch.norm.num_batches_tracked == seed + 1
+
+
+def test_a_compiled_function_follows_a_change_of_back_end(cpu):
+    compiled = torch.compile(lambda x: fn.layer_norm(x, (5,)), fullgraph=True, backend="aot_eager")
+    with on_kernels():
+        want = compiled(image())
+    with fusednorm.use_backend("reference"), primitive_calls() as calls:
+        assert_near(compiled(image()), want)
+    assert not calls
+
+
+class CustomOpCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fusednorm":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("arrange", [channels_last, lambda x: x.repeat(1, 1, 1, 2)[..., ::2]], ids=["nhwc", "sliced"])
+def test_opcheck_on_every_op_as_it_is_really_called(backend, arrange):
+    with CustomOpCalls() as recorder:
+        Everything()(arrange(image()).requires_grad_()).sum().backward()
+    first_calls = dict(recorder.calls[::-1])
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusednorm::")}
+    assert {op.name() for op in first_calls} == registered
+    for op, args in first_calls.items():
+        differentiable = not op.name().endswith(("backward", "statistics"))
+        leaves = [
+            a.detach().requires_grad_(a.requires_grad and differentiable) if torch.is_tensor(a) else a for a in args
+        ]
+        torch.library.opcheck(op, leaves)
+
+
+LOAD_ARTEFACTS = """
+import sys
+sys.modules["fusednorm"] = None
+import onnxruntime, torch
+x, want = torch.load("example.pt")
+for got in (
+    torch.export.load("exported.pt2").module()(x),
+    torch.export.load("strict.pt2").module()(x),
+    torch.jit.load("traced.pt")(x),
+    torch.jit.load("scripted.pt")(x),
+    torch.from_numpy(onnxruntime.InferenceSession("model.onnx").run(None, {"x": x.numpy()})[0]),
+):
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+print("loaded")
+"""
+
+
+def test_artefacts_load_without_fusednorm(tmp_path):
+    pytest.importorskip("onnxruntime")
+    model, x = Everything(), image()
+    model(x)
+    torch.save((image(6), model.eval()(image(6)).detach()), tmp_path / "example.pt")
+    any_batch = [{0: torch.export.Dim.DYNAMIC}]
+    for name, strict in ("exported", False), ("strict", True):
+        program = torch.export.export(model, (x,), dynamic_shapes=any_batch, strict=strict)
+        assert all(f"aten.{op}" in str(program.graph) for op in ("layer_norm", "batch_norm", "group_norm", "rms_norm"))
+        torch.export.save(program, tmp_path / f"{name}.pt2")
+    torch.jit.trace(model, x).save(tmp_path / "traced.pt")
+    torch.jit.script(model).save(tmp_path / "scripted.pt")
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamic_shapes=any_batch, verbose=False)
+    assert run_python("-c", LOAD_ARTEFACTS, cwd=tmp_path).stdout == "loaded\n"
+
+
+def test_scripted_modules_train_and_keep_their_options():
+    model, twin = torch.jit.script(Everything()), Everything()
+    assert_near(model(image()), twin(image()), 1e-5)
+    assert_near(model.batch.norm.running_var, twin.batch.norm.running_var)
+    assert torch.jit.script(fusednorm.LayerNorm(5, out_dtype=BF16))(image()).dtype == BF16
+    for plain in nn.LayerNorm(5, elementwise_affine=False), nn.RMSNorm(5), nn.BatchNorm2d(4, track_running_stats=False):
+        want = plain(image())
+        assert_near(torch.jit.script(fusednorm.convert(plain))(image()), want)
+
+
+def test_a_scripted_function_calls_torch():
+    def normalise(x: torch.Tensor):
+        return fn.layer_norm(x, [5])
+
+    assert_near(torch.jit.script(normalise)(image()), normalise(image()))
+
+
+def test_fx_keeps_modules_whole_so_that_eval_still_switches(cpu):
+    model = Everything()
+    traced, twin = torch.fx.symbolic_trace(model), copy.deepcopy(model)
+    assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == list(model._modules)
+    assert_same_step(model, twin, traced, image())
+    assert torch.equal(traced.eval()(image(seed=1)), twin.eval()(image(seed=1)))
+
+
+def test_torchvision_feature_extractor(cpu):
+    create = pytest.importorskip("torchvision.models.feature_extraction").create_feature_extractor
+    model = fusednorm.convert(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
+    with on_kernels():
+        assert torch.equal(create(model, ["0"]).eval()(image())["0"], model[0].eval()(image()))
+
+
+def test_make_fx_and_fake_tensors(cpu):
+    def gradient(x):
+        return torch.autograd.grad(fn.layer_norm(x, (5,)).sin().sum(), x)[0]
+
+    graph, other = make_fx(gradient)(image().requires_grad_()), image(seed=1).requires_grad_()
+    assert "fusednorm.row_norm_backward" in graph.code and torch.equal(graph(other), gradient(other))
+    with FakeTensorMode(), primitive_calls() as calls:
+        x = torch.empty(3, 4, 2, 5, requires_grad=True)
+        fusednorm.var(fusednorm.LayerNorm(5)(fusednorm.BatchNorm2d(4)(x))).backward()
+    assert x.grad.shape == x.shape and not calls
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_torch_func_is_exact(name):
+    x, *rest = CASES[name].inputs((3, 4, 2), F64)
+
+    def derivatives(function):
+        def loss(x, *rest):
+            return sum(y.sin().sum() for y in as_tuple(function(x, *rest)))
+
+        everything = tuple(range(1 + len(rest)))
+        return [
+            *torch.func.vmap(torch.func.grad(loss, everything), (0, *[None] * len(rest)))(
+                torch.stack([x, x * x]), *rest
+            ),
+            torch.func.jvp(loss, (x, *rest), (x.cos(), *rest))[1],
+            torch.func.hessian(loss)(x, *rest),
+            torch.func.jacfwd(torch.func.jacfwd(loss))(x, *rest),
+        ]
+
+    for pair in zip(derivatives(CASES[name].fused), derivatives(CASES[name].exact), strict=True):
+        assert_near(*pair, 1e-9)
+
+
+def test_running_statistics_update_under_torch_func_as_in_torch():
+    buffers = {space: (torch.zeros(4), torch.ones(4)) for space in (fn, nn.functional)}
+    for space, running in buffers.items():
+        torch.func.grad(lambda x, s=space, r=running: s.batch_norm(x, *r, training=True).sum())(image())
+    torch.testing.assert_close(*buffers.values())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_updates_statistics_twice_as_in_torch(backend, reentrant):
+    results = []
+    for space in fusednorm, nn:
+        model = nn.Sequential(space.BatchNorm2d(4), space.LayerNorm(5), nn.Tanh()).to(helpers.DEVICE)
+        x = image().requires_grad_()
+        (checkpoint(model, x, use_reentrant=reentrant) * image(seed=1)).sum().backward()
+        results.append([x.grad, *model.buffers()])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert results[0][-1] == 2
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "BatchNorm1d"])
+def test_grad_scaler_sees_an_overflow(backend, name):
+    norm = getattr(fusednorm, name)(4, device=helpers.DEVICE)
+    optimizer, scaler = torch.optim.SGD(norm.parameters(), 1.0), torch.amp.GradScaler(helpers.DEVICE, 2.0**17)
+    for skipped in True, True, False:
+        optimizer.zero_grad()
+        with on_kernels():
+            scaler.scale(norm(randn(3, 4, dtype=torch.float16)).float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert norm.bias.tolist() == [0 if skipped else -3] * 4
+
+
+@pytest.mark.gpu
+def test_a_step_reads_nothing_back_to_the_host(triton):
+    model, x = Everything(momentum=None), image().requires_grad_()
+    with torch.profiler.profile() as profile, on_kernels():
+        model(x).sum().backward()
+    assert not {"aten::item", "aten::_local_scalar_dense", "aten::nonzero"} & {e.name for e in profile.events()}
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_cuda_graph_on_a_side_stream(triton):
+    model, twin, x = Everything(momentum=None), Everything(momentum=None), image()
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def step(module):
+        return torch.autograd.grad(module(x).sin().sum(), list(module.parameters()))
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(model), step(twin)
+    with torch.cuda.graph(graph, stream=side):
+        gradients = step(model)
+    x.copy_(image(seed=1))
+    graph.replay()
+    torch.testing.assert_close([*gradients, *model.buffers()], [*step(twin), *twin.buffers()])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_another_gpu(triton):
+    x = image().to("cuda:1")
+    assert_near(fn.layer_norm(x, (5,)), helpers.exact_row_norm(x.double()))
+
+
+@pytest.mark.gpu
+def test_training_tracks_torch_step_by_step(triton):
+    plain = nn.Sequential(
+        nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6), nn.SiLU(), nn.Flatten(), nn.LayerNorm(60), nn.Linear(60, 3)
+    )
+    fused, curves = fusednorm.convert(copy.deepcopy(plain.to(helpers.DEVICE))), []
+    for model in fused, plain:
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.05, 0.9), []
+        for step in range(20):
+            x = image(16, step % 3)
+            loss = nn.functional.cross_entropy(model(x), x[:, :3].mean((2, 3)).argmax(1))
+            optimizer.zero_grad()
+            with primitive_calls() as calls:
+                loss.backward()
+            assert bool(calls) == (model is fused)
+            optimizer.step()
+            losses.append(loss.detach())
+        curves.append(torch.stack(losses))
+    assert_near(*curves, 1e-4)
+    assert curves[0][-1] < curves[0][0] / 4

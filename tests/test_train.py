@@ -1,0 +1,248 @@
+import csv
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from commands import call, needs_extra, run
+from helpers import on_kernels, run_python
+
+pytestmark = needs_extra
+ROOT = Path(__file__).parents[1]
+SHORT = ["trainer.max_steps=6", "trainer.eval_every=2", "timing.steps=2", "timing.warmup_steps=1", "model.width=8"]
+SHORT += ["batch_size=8", "trainer.accelerator=cpu"]
+
+
+def train(folder, *arguments, status=0):
+    return run("train", folder, *SHORT, *arguments, status=status)
+
+
+def log(folder, norm="fused", seed=0):
+    with (folder / norm / f"seed{seed}" / "metrics.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def weights(folder, norm):
+    return torch.load(folder / norm / "seed0" / "last.ckpt")["state_dict"]
+
+
+@pytest.mark.parametrize("experiment", ["digits", "gpt"])
+def test_a_run_trains_both_norms_alike_and_reports(cpu, tmp_path, capsys, experiment):
+    with on_kernels():
+        results = train(tmp_path, f"experiment={experiment}", "seeds=[0,1]")
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("back end: cpu", "validation loss", "PASS convergence", "PASS gradients"))
+    assert results["seeds"] == [0, 1] and results["versions"]["torch"] == torch.__version__
+    for norm in "fused", "torch":
+        assert results[norm]["step_ms"] > 0 and 0 <= results[norm]["val_accuracy"] <= 1
+        assert float(log(tmp_path, norm, 1)[-1]["val_loss"]) == results[norm]["val_loss_by_seed"][1]
+    ours, theirs = ([float(row["train_loss"]) for row in log(tmp_path, norm)] for norm in ("fused", "torch"))
+    assert len(ours) == 6 and ours == pytest.approx(theirs, abs=1e-3)
+    assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed"])
+@pytest.mark.parametrize("variant", ["experiment=gpt", "channels_last=true"])
+def test_precisions(tmp_path, precision, variant):
+    results = train(tmp_path, variant, f"trainer.precision={precision}", "trainer.max_steps=2")
+    assert results["precision"] == precision.replace("16-mixed", "bf16-mixed").replace("bfbf", "bf")
+    dtypes = {weight.dtype for weight in weights(tmp_path, "fused").values()}
+    assert (torch.bfloat16 in dtypes) == (precision == "bf16-true")
+
+
+def test_compile(cpu, tmp_path):
+    torch._dynamo.utils.counters.clear()
+    with on_kernels():
+        train(tmp_path, "model=mlp", "norm=fused", "compile=true", "trainer.max_steps=2", "batch_size=359")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
+
+
+def test_a_wrong_gradient_fails_the_verdict(tmp_path, monkeypatch):
+    from fusednorm.kernels import cpu
+
+    right = cpu.grad_input
+    monkeypatch.setattr(cpu, "grad_input", lambda norm, dy, sums, dx: right(norm, -dy, None, dx))
+    results = train(
+        tmp_path, "seeds=[0,1,2]", "trainer.max_steps=50", "trainer.eval_every=50", "batch_size=32", status=1
+    )
+    assert {check["name"] for check in results["verdict"]["checks"] if not check["passed"]} == {
+        "gradients",
+        "convergence",
+    }
+
+
+def test_a_non_finite_loss_stops_early_and_fails(tmp_path):
+    results = train(tmp_path, "experiment=gpt", "optimizer.lr=1e30", status=1)
+    assert results["fused"]["val_loss"] is None and len(log(tmp_path)) < 6
+
+
+@pytest.mark.parametrize(
+    ("fused", "baseline", "allow_better", "passed"),
+    [
+        ([1.04], [1.0], False, True),
+        ([1.06], [1.0], False, False),
+        ([1.1, 1.2, 1.3], [0.9, 1.1, 1.3], False, True),
+        ([1.03, 1.03, 1.03], [0.99, 1.0, 1.01], False, False),
+        ([0.5], [1.0], False, False),
+        ([0.5], [1.0], True, True),
+    ],
+)
+def test_the_gap_is_judged_against_torchs_spread(fused, baseline, allow_better, passed):
+    from fusednorm.train.fit import History
+    from fusednorm.train.settings import Verdict
+    from fusednorm.train.verdict import judge
+
+    runs = {
+        name: [History([1.0], [(1, loss, 0)]) for loss in losses]
+        for name, losses in (("fused", fused), ("torch", baseline))
+    }
+    assert judge(runs, None, Verdict(0.05, 2, 0.01, allow_better))["passed"] == passed
+
+
+def test_timing_takes_turns_and_leaves_out_warm_up(tmp_path, monkeypatch):
+    from fusednorm.train.measure import Stepper
+
+    turns = []
+
+    def step(self, batch):
+        turns.append("fusednorm" in type(self.model[1]).__module__.removeprefix("fusednorm.train"))
+        return 1000.0 if len(turns) <= 2 else 3.0
+
+    monkeypatch.setattr(Stepper, "timed_step", step)
+    results = train(tmp_path)
+    assert turns == [True, False, False, True, True, False]
+    assert results["fused"]["step_ms_quartiles"] == [3, 3] and results["torch"]["throughput"] == pytest.approx(8000 / 3)
+
+
+@pytest.mark.parametrize(("stopped_norm", "stopped_step"), [("fused", 3), ("torch", 4)])
+def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, stopped_norm, stopped_step):
+    from fusednorm.train.fit import Task
+
+    whole, broken, resumed = (tmp_path / name for name in ("whole", "broken", "resumed"))
+    train(whole)
+    training_step, steps = Task.training_step, []
+
+    def watched(self, *arguments):
+        steps.append(self.global_step)
+        if not resumed.exists() and self.label.startswith(stopped_norm) and self.global_step == stopped_step:
+            raise SystemExit("interrupted")
+        return training_step(self, *arguments)
+
+    monkeypatch.setattr(Task, "training_step", watched)
+    assert call("train", *SHORT, f"hydra.run.dir={broken}") == "interrupted"
+    assert "optimizer.lr was" in call("train", *SHORT, f"resume={broken}", "optimizer.lr=1", f"hydra.run.dir={resumed}")
+    steps.clear()
+    run("train", resumed, f"resume={broken}")
+    assert steps == ([2, 3, 4, 5, *range(6)] if stopped_norm == "fused" else [4, 5])
+    for norm in "fused", "torch":
+        assert log(resumed, norm) == log(whole, norm)
+        torch.testing.assert_close(weights(resumed, norm), weights(whole, norm), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("source", "target"), [("fused", "torch"), ("torch", "fused")])
+def test_a_checkpoint_loads_into_the_other_norm(tmp_path, source, target):
+    first, second = tmp_path / "first", tmp_path / "second"
+    before = train(first, "experiment=gpt", f"norm={source}")
+    after = train(
+        second, "experiment=gpt", f"norm={target}", f"init_from={first}/{source}/seed0/last.ckpt", "optimizer.lr=0"
+    )
+    assert after[target]["val_loss"] == pytest.approx(before[source]["val_loss"], abs=1e-5) and source not in after
+
+
+def test_two_processes_match_one_on_the_whole_batch(tmp_path):
+    one, two = tmp_path / "one", tmp_path / "two"
+    alone = train(one, "batch_size=16", "norm=fused")
+    arguments = [*SHORT, "trainer=ddp", "trainer.devices=2", "verdict.tolerance=0.5", f"hydra.run.dir={two}"]
+    output = run_python(
+        "-m", "fusednorm.train.main", *arguments, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0"
+    )
+    together = json.loads((two / "results.json").read_text())
+    assert output.stdout.count("validation accuracy") == 1 and together["fused"]["sync_batchnorm"]
+    assert together["fused"]["val_loss"] == pytest.approx(alone["fused"]["val_loss"], abs=1e-4)
+
+
+def test_multirun(tmp_path):
+    assert call("train", "--multirun", *SHORT, "norm=fused,torch", f"hydra.sweep.dir={tmp_path}") == 0
+    assert [next(iter(json.loads((tmp_path / job / "results.json").read_text()))) for job in "01"] == ["fused", "torch"]
+
+
+def test_help(capsys):
+    assert call("train", "--help") == 0
+    assert "experiment: digits, gpt, gpt2, offset, resnet50" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("trainer.max_step=3", "Could not override 'trainer.max_step'"),
+        ("experiment=gtp", "Could not find 'experiment/gtp'"),
+        ("trainer.precision=bf16", "trainer.precision must be one of 32-true"),
+        ("trainer.max_steps=many", "trainer.max_steps: Value 'many'"),
+        ("trainer.max_steps=0", "trainer.max_steps must be at least 1"),
+        ("model.width=wide", "model.width: Value 'wide'"),
+        ("compile=maybe", "compile: Value 'maybe'"),
+        ("+colour=red", "colour"),
+        ("seeds=[1,1]", "seeds must list different"),
+        ("seeds=3", "seeds"),
+        ("data=pydoc", "add experiment=gpt"),
+        ("experiment=gpt data=text", "data.path needs a value"),
+        ("batch_size=5000", "too small"),
+        ("resume=nowhere", "not the folder of a run"),
+        ("init_from=nowhere", "not a checkpoint"),
+        ("trainer.num_nodes=2", "needs a launcher"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(tmp_path, capsys, overrides, message):
+    status = call("train", f"hydra.run.dir={tmp_path}", *overrides.split())
+    output = f"{status}{capsys.readouterr().err}"
+    assert status != 0 and message in output and "Traceback" not in output and len(output) < 900
+
+
+CONFIGS = [path for path in sorted((ROOT / "configs").glob("*/*.yaml")) if path.parent.name != "suite"]
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}={path.stem}")
+def test_every_config_composes_and_builds(path):
+    import hydra
+
+    from fusednorm.train import data, models, settings
+
+    overrides = [f"{path.parent.name}={path.stem}"] + ["data.path=given"] * ("???" in path.read_text())
+    with hydra.initialize_config_module("fusednorm.configs", version_base="1.3"):
+        composed = settings.typed(settings.Settings, hydra.compose("train", overrides))
+    architecture = settings.named(models.ARCHITECTURES, composed.model, "model")
+    assert hasattr(settings.named(data.SOURCES, composed.data, "data"), "load")
+    item, classes = ((1024,), 50257) if architecture.reads_text else ((3, 224, 224), 1000)
+    with torch.device("meta"):
+        fused, plain = (architecture.build(models.Norms(flag), torch.Size(item), classes) for flag in (True, False))
+    assert list(fused.state_dict()) == list(plain.state_dict())
+    published = {"resnet50": 25_557_032, "gpt2": 124_439_808}
+    if path.stem in published:
+        assert sum(parameter.numel() for parameter in fused.parameters()) == published[path.stem]
+
+
+def test_without_the_extra_the_command_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hydra", None)
+    assert 'pip install ".[train]"' in call("train")
+
+
+def test_installed_from_a_wheel_it_runs_from_any_folder(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "outputs", "multirun", "build"))
+    run_python("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, source)
+    shipped = {
+        path.relative_to(site / "fusednorm")
+        for path in site.glob("fusednorm/**/*.*")
+        if path.suffix in (".py", ".yaml")
+    }
+    for folder, prefix in ("fusednorm", ""), ("train", "train"), ("bench", "bench"), ("configs", "configs"):
+        files = (path for path in (ROOT / folder).rglob("*.*") if path.suffix in (".py", ".yaml"))
+        assert {prefix / path.relative_to(ROOT / folder) for path in files} <= shipped
+    assert not (site / "train").exists()
+    output = run_python(
+        site / "bin" / "fusednorm-train", "experiment=gpt", "--cfg", "job", cwd=tmp_path, PYTHONPATH=str(site)
+    )
+    assert "name: gpt" in output.stdout

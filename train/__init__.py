@@ -1,0 +1,1 @@
+"""fusednorm-train. The command and its config keys are public; these modules are not."""

@@ -1,0 +1,37 @@
+"""What the two Hydra commands share."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import hydra
+import torch
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from fusednorm import kernels
+
+from .settings import UsageError
+
+
+def backend_for(on_gpu: bool) -> str:
+    try:
+        return kernels.choose(torch.empty(0, device="cuda" if on_gpu else "cpu"))
+    except (RuntimeError, ValueError) as error:
+        raise UsageError(str(error)) from None
+
+
+def run_command(name: str, job: Callable[[DictConfig, Path], bool]) -> None:
+    """Run `job` once for each config of a sweep, and exit non-zero if any did not pass."""
+    outcomes = []
+
+    @hydra.main("pkg://fusednorm.configs", name, version_base="1.3")
+    def hydra_job(config: DictConfig) -> None:
+        try:
+            outcomes.append(job(config, Path(HydraConfig.get().runtime.output_dir)))
+        except UsageError as error:
+            sys.exit(f"fusednorm-{name}: {error}")
+
+    hydra_job()
+    if not all(outcomes):
+        sys.exit(1)

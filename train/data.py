@@ -1,0 +1,237 @@
+"""Data sets. Batch i depends only on the seed and i, so both norms and a resumed run see the same ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from sklearn.datasets import load_digits
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+from torchvision import datasets
+from torchvision.transforms import functional as image_ops
+
+from .settings import UsageError, at_least
+
+Batch = Sequence[Tensor]
+FEWEST_IMAGES = 10
+MOST_VALIDATION_WINDOWS = 512
+
+
+@dataclass
+class Data:
+    """Items are (image, label), or (tokens, next tokens) if `is_text`."""
+
+    train: Any
+    validation: Any
+    classes: int
+    is_text: bool = False
+
+
+class Source(Protocol):
+    def load(self) -> Data: ...
+
+
+class Batches(Dataset[Batch]):
+    """The batches of one rank. Ranks take neighbouring slices of one larger batch."""
+
+    def __init__(self, items: Any, size: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+        self.items, self.size, self.seed, self.rank, self.ranks = items, size, seed, rank, ranks
+
+    def __getitem__(self, step: int) -> Batch:
+        chosen = np.random.default_rng([self.seed, step]).choice(len(self.items), self.size * self.ranks, replace=False)
+        return default_collate([self.items[int(i)] for i in chosen.reshape(self.ranks, -1)[self.rank]])
+
+
+def _hold_out(items: Any, classes: int) -> Data:
+    order = np.random.default_rng(0).permutation(len(items)).tolist()
+    return Data(Subset(items, order[len(order) // 5 :]), Subset(items, order[: len(order) // 5]), classes)
+
+
+@dataclass
+class Digits:
+    """The UCI handwritten digits (E. Alpaydin and C. Kaynak), as bundled with scikit-learn."""
+
+    offset: float
+    noise: float
+
+    def load(self) -> Data:
+        digits = load_digits()
+        pixels = digits.images + self.offset + self.noise * np.random.default_rng(0).normal(size=digits.images.shape)
+        return _hold_out(TensorDataset(torch.tensor(pixels).float()[:, None], torch.tensor(digits.target)), 10)
+
+
+class _Windows:
+    def __init__(self, tokens: Tensor, context: int, stride: int) -> None:
+        self.windows = tokens.unfold(0, context + 1, stride)
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> Batch:
+        window = self.windows[index].long()
+        return window[:-1], window[1:]
+
+
+@dataclass
+class Text:
+    path: str | None
+    context: int
+
+    def _read(self) -> str:
+        if self.path is None:
+            return "\n".join(topics[name] for name in sorted(topics))
+        try:
+            return Path(self.path).expanduser().read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            raise UsageError(f"the text file {self.path} is missing") from None
+        except UnicodeDecodeError as error:
+            raise UsageError(f"{self.path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def load(self) -> Data:
+        at_least(1, "data.", self, "context")
+        text, needed = self._read(), 10 * (self.context + 1)
+        if not text.strip():
+            raise UsageError(f"the text file {self.path} is empty")
+        tokens = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        if len(tokens) < needed:
+            raise UsageError(
+                f"the text is too small: {len(tokens)} bytes, and data.context={self.context} needs {needed}"
+            )
+        train, validation = tokens.tensor_split([len(tokens) - len(tokens) // 10])
+        stride = max(self.context, len(validation) // MOST_VALIDATION_WINDOWS)
+        return Data(_Windows(train, self.context, 1), _Windows(validation, self.context, stride), 256, is_text=True)
+
+
+def _is_visible(path: Path) -> bool:
+    return not path.name.startswith((".", "__MACOSX"))
+
+
+class _VisibleImages(datasets.ImageFolder):
+    """Skips what file managers and notebooks leave in a folder."""
+
+    def __init__(self, root: Path, size: int) -> None:
+        self.size = size
+        super().__init__(root, loader=self._read, is_valid_file=self._is_image, allow_empty=True)
+        for label, name in enumerate(self.classes):
+            if label not in self.targets:
+                raise UsageError(f"the class folder {root / name} is empty: it holds no images")
+        for path, _ in self.samples:
+            try:
+                with Image.open(path) as image:
+                    image.verify()
+            except (OSError, SyntaxError) as error:
+                raise UsageError(f"cannot read the image {path}: {error}") from None
+
+    def find_classes(self, directory: Path) -> tuple[list[str], dict[str, int]]:
+        names = sorted(path.name for path in Path(directory).iterdir() if path.is_dir() and _is_visible(path))
+        if len(names) < 2:
+            state = "too small" if names else "empty"
+            raise UsageError(f"{directory} is {state}: it needs a folder of images for each of at least 2 classes")
+        return names, {name: label for label, name in enumerate(names)}
+
+    def _is_image(self, path: str) -> bool:
+        inside = Path(path).relative_to(self.root)
+        return datasets.folder.is_image_file(path) and all(map(_is_visible, (inside, *inside.parents)))
+
+    def _read(self, path: str) -> Tensor:
+        with Image.open(path) as image:
+            return image_ops.to_tensor(ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), (self.size,) * 2))
+
+
+@dataclass
+class ImageFolder:
+    path: str
+    size: int
+
+    def load(self) -> Data:
+        at_least(1, "data.", self, "size")
+        root = Path(self.path).expanduser()
+        if not root.is_dir():
+            raise UsageError(f"the image folder {root} is missing")
+        is_split = (root / "train").is_dir()
+        train = _VisibleImages(root / "train" if is_split else root, self.size)
+        if len(train) < FEWEST_IMAGES:
+            raise UsageError(f"{train.root} is too small: {len(train)} images, and at least {FEWEST_IMAGES} are needed")
+        held_out = [root / name for name in ("val", "valid", "validation", "test") if (root / name).is_dir()]
+        if not (is_split and held_out):
+            return _hold_out(train, len(train.classes))
+        validation = _VisibleImages(held_out[0], self.size)
+        if validation.classes != train.classes:
+            raise UsageError(f"{held_out[0]} and {train.root} must have the same class folders")
+        return Data(train, validation, len(train.classes))
+
+
+@dataclass
+class Cifar10:
+    """CIFAR-10 (Alex Krizhevsky, Vinod Nair and Geoffrey Hinton)."""
+
+    path: str
+
+    def load(self) -> Data:
+        try:
+            train, test = (
+                datasets.CIFAR10(self.path, split, image_ops.to_tensor, download=True) for split in (True, False)
+            )
+        except (OSError, RuntimeError) as error:
+            raise UsageError(f"CIFAR-10 is missing from {self.path}, and the download failed: {error}") from None
+        return Data(train, test, 10)
+
+
+class _Random:
+    def __init__(self, make: Callable[[torch.Generator], Batch], seeds: range) -> None:
+        self.make, self.seeds = make, seeds
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.make(torch.Generator().manual_seed(self.seeds[index]))
+
+
+def _synthetic(make: Callable[[torch.Generator], Batch], classes: int, is_text: bool) -> Data:
+    return Data(_Random(make, range(64, 1_000_000)), _Random(make, range(64)), classes, is_text)
+
+
+@dataclass
+class SyntheticImages:
+    size: int
+    classes: int
+
+    def _make(self, generator: torch.Generator) -> Batch:
+        image = torch.randn(3, self.size, self.size, generator=generator)
+        return image, torch.randint(self.classes, (), generator=generator)
+
+    def load(self) -> Data:
+        at_least(2, "data.", self, "size", "classes")
+        return _synthetic(self._make, self.classes, is_text=False)
+
+
+@dataclass
+class SyntheticTokens:
+    context: int
+    vocabulary: int
+
+    def _make(self, generator: torch.Generator) -> Batch:
+        tokens = torch.randint(self.vocabulary, (self.context + 1,), generator=generator)
+        return tokens[:-1], tokens[1:]
+
+    def load(self) -> Data:
+        at_least(2, "data.", self, "context", "vocabulary")
+        return _synthetic(self._make, self.vocabulary, is_text=True)
+
+
+SOURCES: dict[str, type[Source]] = {
+    "digits": Digits,
+    "text": Text,
+    "image_folder": ImageFolder,
+    "cifar10": Cifar10,
+    "synthetic_images": SyntheticImages,
+    "synthetic_tokens": SyntheticTokens,
+}

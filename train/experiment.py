@@ -1,0 +1,79 @@
+"""Settings, data and model, checked against each other before any training starts."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .command import backend_for
+from .data import SOURCES, Batch, Batches
+from .models import ARCHITECTURES, Norms
+from .settings import Settings, UsageError, named
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def loss_of(logits: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(wide.flatten(0, -2), target.flatten(), reduction=reduction)
+
+
+class Experiment:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, trainer = settings, settings.trainer
+        self.on_gpu = trainer.accelerator != "cpu" and torch.cuda.is_available()
+        if (self.on_gpu or trainer.accelerator in ("gpu", "cuda")) and trainer.devices > torch.cuda.device_count():
+            raise UsageError(
+                f"trainer.devices={trainer.devices} needs as many GPUs, but found {torch.cuda.device_count()}"
+            )
+        self.backend = backend_for(self.on_gpu)
+        # Lightning makes the same substitution: it has no float16 autocast on a CPU.
+        self.precision = "bf16-mixed" if trainer.precision == "16-mixed" and not self.on_gpu else trainer.precision
+        self.autocast_dtype = _AUTOCAST.get(self.precision)
+        self.dtype = torch.bfloat16 if self.precision == "bf16-true" else torch.float32
+        self.ranks = trainer.devices * trainer.num_nodes
+
+        self.architecture = named(ARCHITECTURES, settings.model, "model")
+        self.data = named(SOURCES, settings.data, "data").load()
+        if self.architecture.reads_text != self.data.is_text:
+            hint = "add experiment=gpt" if self.data.is_text else "use model=resnet"
+            raise UsageError(f"a {settings.model['name']} model cannot read {settings.data['name']} data; {hint}")
+        if len(self.data.train) < settings.batch_size * self.ranks:
+            raise UsageError(
+                f"the data set is too small: {len(self.data.train)} training items, and a step takes "
+                f"{settings.batch_size * self.ranks}; lower batch_size"
+            )
+        if settings.batch_size < 2 and not self.data.is_text:
+            raise UsageError("batch_size must be at least 2 for BatchNorm")
+        self.model("torch", 0)
+
+    def model(self, norm: str, seed: int, autocast: bool = True) -> nn.Module:
+        torch.manual_seed(seed)
+        norms = Norms(norm == "fused", self.autocast_dtype if autocast else None)
+        model = self.architecture.build(norms, self.data.train[0][0].shape, self.data.classes)
+        if (path := self.settings.init_from) is not None:
+            try:
+                stored = torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True)["state_dict"]
+                model.load_state_dict({key.removeprefix("model."): value for key, value in stored.items()})
+            except (OSError, KeyError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                cause = " ".join(str(error).split())[:200]
+                raise UsageError(f"init_from: {path} is not a checkpoint of this model: {cause}") from None
+        return model.to(memory_format=torch.channels_last) if self.settings.channels_last else model  # type: ignore[call-overload]
+
+    def batches(self, seed: int, rank: int = 0) -> Batches:
+        return Batches(self.data.train, self.settings.batch_size, seed, rank, self.ranks)
+
+    def placed(self, batch: Batch, device: torch.device, dtype: torch.dtype | None = None) -> Batch:
+        x, target = (tensor.to(device, non_blocking=True) for tensor in batch)
+        if x.is_floating_point():
+            layout = torch.channels_last if self.settings.channels_last else torch.contiguous_format
+            x = x.to(dtype or self.dtype, memory_format=layout)
+        return x, target
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        options = self.settings.optimizer
+        return torch.optim.AdamW(
+            model.parameters(), options.lr, (0.9, 0.95), weight_decay=options.weight_decay, fused=True
+        )

@@ -1,0 +1,95 @@
+"""Step time, memory saved for backward, and a check of the gradients."""
+
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .data import Batch
+from .experiment import Experiment, loss_of
+from .fit import layer_sync
+
+
+def saved_bytes(forward: Callable[[], object], permanent: Iterable[Tensor]) -> int:
+    """What autograd keeps alive after `forward`, counting shared memory once and leaving out `permanent`."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def record(tensor: Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
+        forward()
+    for tensor in permanent:
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+class Stepper:
+    """A training step of one norm, with nothing around it to dilute the comparison."""
+
+    def __init__(self, experiment: Experiment, norm: str, device: torch.device, batch: Batch) -> None:
+        self.experiment, self.device = experiment, device
+        model = experiment.model(norm, experiment.settings.seeds[0]).to(device, experiment.dtype)
+        if sync := layer_sync(experiment, norm):
+            model = sync.apply(model)
+        self.model: nn.Module = model
+        self.saved_bytes = saved_bytes(lambda: self.loss(batch), [*model.parameters(), *model.buffers()])
+        if experiment.settings.compile:
+            model.compile()
+        if experiment.ranks > 1:
+            self.model = DistributedDataParallel(model, [device.index] if experiment.on_gpu else None)
+        self.optimizer = experiment.optimizer(model)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=experiment.precision == "16-mixed")
+
+    def loss(self, batch: Batch) -> Tensor:
+        dtype = self.experiment.autocast_dtype
+        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+            return loss_of(self.model(batch[0]), batch[1])
+
+    def _now(self) -> float:
+        if self.experiment.on_gpu:
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    def timed_step(self, batch: Batch) -> float:
+        """Milliseconds for forward, backward and the optimizer."""
+        start = self._now()
+        self.optimizer.zero_grad()
+        self.scaler.scale(self.loss(batch)).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return 1000 * (self._now() - start)
+
+
+def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[str, tuple[list[float], int]]:
+    """Each norm's step times and saved bytes. The norms take turns, and swap places after every batch."""
+    settings = experiment.settings
+    batches = experiment.batches(settings.seeds[0], rank)
+    order = list(settings.norm.names)
+    steppers = {norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device)) for norm in order}
+    times: dict[str, list[float]] = {norm: [] for norm in order}
+    warmup, steps = (min(n, settings.trainer.max_steps) for n in (settings.timing.warmup_steps, settings.timing.steps))
+    for step in range(warmup + steps):
+        batch = experiment.placed(batches[step], device)
+        for norm in order:
+            times[norm].append(steppers[norm].timed_step(batch))
+        order.reverse()
+    return {norm: (times[norm][warmup:], steppers[norm].saved_bytes) for norm in order}
+
+
+def gradient_error(experiment: Experiment, device: torch.device) -> float:
+    """The relative distance between the two norms' gradients, in float64 so that rounding plays no part.
+
+    An adaptive optimizer can hide a wrong gradient from the loss curves.
+    """
+    seed = experiment.settings.seeds[0]
+    items = 1 if experiment.data.is_text else 8
+    x, target = experiment.placed([part[:items] for part in experiment.batches(seed)[0]], device, torch.float64)
+    gradients = []
+    for norm in "fused", "torch":
+        model = experiment.model(norm, seed, autocast=False).to(device, torch.float64)
+        parts = torch.autograd.grad(loss_of(model(x), target), list(model.parameters()))
+        gradients.append(torch.cat([part.flatten() for part in parts]))
+    return ((gradients[0] - gradients[1]).norm() / gradients[1].norm()).item()

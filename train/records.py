@@ -1,0 +1,45 @@
+"""What every results file holds: versions, hardware, and valid JSON."""
+
+import importlib.metadata
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fusednorm
+
+RESULTS_FORMAT = 1
+
+
+def environment(on_gpu: bool) -> dict[str, Any]:
+    versions = {
+        "python": platform.python_version(),
+        "fusednorm": fusednorm.__version__,
+        "torch": str(torch.__version__),
+    }
+    for package in "triton", "numba", "lightning", "liger-kernel":
+        for distribution in importlib.metadata.distributions(name=package):
+            versions.setdefault(package, distribution.version)
+    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    hardware = {
+        "device": torch.cuda.get_device_name() if on_gpu else cpu,
+        "cpu": cpu,
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+    }
+    return {"format": RESULTS_FORMAT, "versions": versions, "hardware": hardware}
+
+
+def backend_label(backend: str, on_gpu: bool) -> str:
+    return "triton (interpreted)" if backend == "triton" and not on_gpu else backend
+
+
+def write_json(path: Path, results: dict[str, Any]) -> None:
+    """Write whole or not at all, with null for NaN and infinity, which JSON lacks."""
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps(json.loads(json.dumps(results), parse_constant=lambda _: None), indent=2) + "\n")
+    draft.replace(path)

@@ -1,0 +1,131 @@
+"""results.json, the terminal table and the picture."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from rich.console import Console
+from rich.table import Table
+
+from . import records
+from .experiment import Experiment
+from .fit import History, layer_sync
+
+COLORS = {"fused": "#d95f02", "torch": "#1f78b4"}
+MIB = 2**20
+
+
+def summarize(
+    experiment: Experiment,
+    histories: dict[str, list[History]],
+    measured: dict[str, tuple[list[float], int]],
+    verdict: dict[str, Any],
+) -> dict[str, Any]:
+    settings = experiment.settings
+    items = (
+        settings.batch_size * experiment.ranks * (len(experiment.data.train[0][0]) if experiment.data.is_text else 1)
+    )
+    results: dict[str, Any] = {}
+    for norm, runs in histories.items():
+        _, losses, accuracies = zip(*(run.validation[-1] for run in runs), strict=True)
+        times, saved = measured[norm]
+        low, median, high = np.percentile(times, [25, 50, 75]).tolist()
+        results[norm] = {
+            "val_loss": float(np.mean(losses)),
+            "val_accuracy": float(np.mean(accuracies)),
+            "val_loss_by_seed": losses,
+            "val_accuracy_by_seed": accuracies,
+            "step_ms": median,
+            "step_ms_quartiles": [low, high],
+            "throughput": 1000 * items / median,
+            "warmup_s": runs[0].warmup_s,
+            "saved_for_backward_bytes": saved,
+            "peak_memory_bytes": runs[0].peak_memory_bytes,
+            "backend": experiment.backend if norm == "fused" else "torch.nn",
+            "sync_batchnorm": layer_sync(experiment, norm) is not None and not experiment.data.is_text,
+        }
+    return results | {
+        "verdict": verdict,
+        "backend": experiment.backend,
+        "on_gpu": experiment.on_gpu,
+        "seeds": settings.seeds,
+        "precision": experiment.precision,
+        "processes": experiment.ranks,
+        "throughput_unit": "tokens/s" if experiment.data.is_text else "samples/s",
+        **records.environment(experiment.on_gpu),
+        "settings": asdict(settings),
+    }
+
+
+def _title(results: dict[str, Any]) -> str:
+    settings, seeds = results["settings"], len(results["seeds"])
+    data = Path(settings["data"].get("path") or settings["data"]["name"]).name
+    return (
+        f"{settings['model']['name']} on {data}, {results['precision']}, {seeds} seed{'s' * (seeds > 1)}\n"
+        f"{results['hardware']['device']}, back end: {records.backend_label(results['backend'], results['on_gpu'])}"
+    )
+
+
+def _over_seeds(values: list[float], style: str) -> str:
+    return format(np.mean(values), style) + (f" ± {np.std(values, ddof=1):{style}}" if len(values) > 1 else "")
+
+
+def print_table(results: dict[str, Any], folder: Path) -> None:
+    norms = results["settings"]["norm"]["names"]
+    rows = {
+        "validation loss": lambda r: _over_seeds(r["val_loss_by_seed"], ".4f"),
+        "validation accuracy": lambda r: _over_seeds(r["val_accuracy_by_seed"], ".2%"),
+        "step, ms (quartiles)": lambda r: "{:.2f} ({:.2f} to {:.2f})".format(r["step_ms"], *r["step_ms_quartiles"]),
+        results["throughput_unit"]: lambda r: f"{r['throughput']:,.0f}",
+        "saved for backward, MiB": lambda r: f"{r['saved_for_backward_bytes'] / MIB:.2f}",
+        "warm-up and compiling, s": lambda r: "-" if r["warmup_s"] is None else f"{r['warmup_s']:.1f}",
+    }
+    if results["on_gpu"]:
+        rows["peak GPU memory, MiB"] = lambda r: f"{r['peak_memory_bytes'] / MIB:,.0f}"
+    if results["processes"] > 1:
+        rows["BatchNorm across processes"] = lambda r: "yes" if r["sync_batchnorm"] else "no"
+    table = Table("", *norms)
+    for label, cell in rows.items():
+        table.add_row(label, *(cell(results[norm]) for norm in norms))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(f"\n{_title(results)}", soft_wrap=True)
+    console.print(table)
+    if len(norms) == 2:
+        console.print(f"speed-up over torch: {results['torch']['step_ms'] / results['fused']['step_ms']:.2f}x")
+    for check in results["verdict"]["checks"]:
+        word, style = ("PASS", "green") if check["passed"] else ("FAIL", "bold red")
+        console.print(f"{word} {check['name']}: {check['detail']}", style=style, soft_wrap=True)
+    console.print(f"results.json, report.png, logs and checkpoints are in {folder}", soft_wrap=True)
+
+
+def _smoothed(values: list[float]) -> np.ndarray:
+    window = np.ones(max(1, len(values) // 40))
+    return np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
+
+
+def draw(results: dict[str, Any], histories: dict[str, list[History]], path: Path) -> None:
+    figure = Figure((12, 3.8), layout="constrained")
+    train, validation, speed, memory = figure.subplots(1, 4, width_ratios=[3, 3, 1.3, 1.3])
+    for norm, runs in histories.items():
+        color, result = COLORS[norm], results[norm]
+        # Dashes on a thicker line keep both visible where they coincide.
+        style: dict[str, Any] = {"lw": 2.4, "alpha": 0.7} if norm == "fused" else {"lw": 1.1, "ls": "--", "zorder": 3}
+        for run in runs:
+            train.plot(range(1, len(run.train_loss) + 1), _smoothed(run.train_loss), color=color, **style)
+            steps, losses, _ = zip(*run.validation, strict=True)
+            validation.plot(steps, losses, marker=".", color=color, label=norm if run is runs[0] else None, **style)
+        spread = [[abs(quartile - result["step_ms"])] for quartile in result["step_ms_quartiles"]]
+        speed.bar_label(speed.bar(norm, result["step_ms"], yerr=spread, color=color, capsize=4), fmt="%.1f")
+        memory.bar_label(memory.bar(norm, result["saved_for_backward_bytes"] / MIB, color=color), fmt="%.1f")
+    for axes, title in (train, "training loss, smoothed"), (validation, "validation loss"):
+        axes.set(title=title, xlabel="step")
+        if any(np.any(np.asarray(line.get_ydata()) > 0) for line in axes.lines):
+            axes.set_yscale("log")
+    validation.legend()
+    speed.set(title="step, ms", ymargin=0.12)
+    memory.set(title="saved for\nbackward, MiB", ymargin=0.12)
+    outcome = "passed" if results["verdict"]["passed"] else "FAILED"
+    figure.suptitle(_title(results).replace("\n", "; ") + f"; {outcome}", parse_math=False)
+    figure.savefig(path, dpi=110)

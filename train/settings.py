@@ -1,0 +1,118 @@
+"""The types and limits of the config keys. Their values live in configs/."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+T = TypeVar("T")
+PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed")
+
+
+class UsageError(Exception):
+    """A mistake in the settings or the data, shown without a traceback."""
+
+
+def typed(schema: type[T], values: Any, prefix: str = "") -> T:
+    try:
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+    except MissingMandatoryValue as error:
+        raise UsageError(f"{prefix}{error.full_key} needs a value") from None
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{prefix}{error.full_key or 'a setting'}: {str(error).splitlines()[0]}") from None
+
+
+def named(schemas: Mapping[str, type[T]], values: dict[str, Any], group: str) -> T:
+    """The member of a config group that its `name` key selects."""
+    one_of(f"{group}.name", values.get("name"), list(schemas))
+    return typed(schemas[values["name"]], {key: values[key] for key in values if key != "name"}, f"{group}.")
+
+
+def one_of(key: str, value: object, options: Sequence[str]) -> None:
+    if value not in options:
+        raise UsageError(f"{key} must be one of {', '.join(options)}, but got {value!r}")
+
+
+def at_least(least: float, prefix: str, owner: object, *keys: str) -> None:
+    for key in keys:
+        if not getattr(owner, key) >= least:
+            raise UsageError(f"{prefix}{key} must be at least {least}, but got {getattr(owner, key)}")
+
+
+@dataclass
+class Trainer:
+    accelerator: str
+    devices: int
+    num_nodes: int
+    precision: str
+    max_steps: int
+    eval_every: int
+    workers: int
+
+    def __post_init__(self) -> None:
+        one_of("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
+        one_of("trainer.precision", self.precision, PRECISIONS)
+        at_least(1, "trainer.", self, "devices", "num_nodes", "max_steps", "eval_every")
+        at_least(0, "trainer.", self, "workers")
+
+
+@dataclass
+class Norm:
+    names: list[str]
+
+    def __post_init__(self) -> None:
+        if sorted(self.names) not in (["fused"], ["torch"], ["fused", "torch"]):
+            raise UsageError(f"norm.names must list fused, torch or both, but got {self.names}")
+
+
+@dataclass
+class Optimizer:
+    lr: float
+    weight_decay: float
+
+    def __post_init__(self) -> None:
+        at_least(0, "optimizer.", self, "lr", "weight_decay")
+
+
+@dataclass
+class Timing:
+    warmup_steps: int
+    steps: int
+
+    def __post_init__(self) -> None:
+        at_least(1, "timing.", self, "warmup_steps", "steps")
+
+
+@dataclass
+class Verdict:
+    tolerance: float
+    spreads: float
+    floor: float
+    allow_better: bool
+
+    def __post_init__(self) -> None:
+        at_least(0, "verdict.", self, "tolerance", "spreads", "floor")
+
+
+@dataclass
+class Settings:
+    model: dict[str, Any]
+    data: dict[str, Any]
+    norm: Norm
+    trainer: Trainer
+    optimizer: Optimizer
+    timing: Timing
+    verdict: Verdict
+    seeds: list[int]
+    batch_size: int
+    channels_last: bool
+    compile: bool
+    resume: str | None
+    init_from: str | None
+
+    def __post_init__(self) -> None:
+        at_least(1, "", self, "batch_size")
+        if not self.seeds or len(set(self.seeds)) < len(self.seeds) or min(self.seeds) < 0:
+            raise UsageError(f"seeds must list different non-negative integers, but got {self.seeds}")
