@@ -37,5 +37,5 @@ $(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 # Triton 3.6's interpreter cannot loop over a run-time bound with NumPy 2.4.
 $(OLDEST)/.oldest: pyproject.toml
 	test -x $(OLDEST)/bin/pip || $(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install -e ".[dev]" "torch==2.11.*" "triton==3.6.*" "numpy<2.4"
+	$(OLDEST)/bin/pip install -e ".[dev]" "torch==2.11.*" "triton==3.6.*" "numba==0.63.*" "numpy<2.4"
 	touch $@

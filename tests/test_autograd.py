@@ -74,6 +74,15 @@ def test_in_place_op_on_the_output_and_a_retained_graph(backend, name):
             assert_near(*pair)
 
 
+@pytest.mark.parametrize("name", ["std_mean", "batch_norm_add_relu", "group_norm"])
+def test_a_hook_may_return_saved_tensors_in_another_layout(backend, name):
+    x, *rest = leaves(name, shape=(3, 4, 2, 5))
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        value = loss(CASES[name].fused(channels_last(x), *rest))
+    with on_kernels():
+        assert_near(*(torch.autograd.grad(v, x)[0] for v in (value, loss(CASES[name].exact(x, *rest)))))
+
+
 @every_case
 def test_inference_mode(backend, name):
     with torch.inference_mode(), on_kernels():

@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -108,6 +109,14 @@ def test_stored_models(cpu):
     for restored in torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(fused):
         with on_kernels():
             assert_near(restored(x), plain.eval()(x), 1e-4)
+
+
+def test_a_model_pickled_by_release_0_1_still_runs(cpu):
+    pytest.importorskip("timm")
+    model, x, want = torch.load(Path(__file__).with_name("stored") / "model_0_1.pt", weights_only=False)
+    with on_kernels():
+        assert_near(model(x), want)
+    assert fusednorm.explain(model).endswith("6 of 6 fused")
 
 
 def test_swa_update_bn(cpu):

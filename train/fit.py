@@ -154,7 +154,8 @@ class Task(lightning.LightningModule):
 
 def fit(experiment: Experiment, norm: str, seed: int, run_folder: Path) -> tuple[History, lightning.Trainer]:
     settings, folder = experiment.settings, run_folder / norm / f"seed{seed}"
-    options, checkpoint, sync = settings.trainer, folder / "last.ckpt", layer_sync(experiment, norm)
+    options, sync = settings.trainer, layer_sync(experiment, norm)
+    checkpoint = Path(settings.resume or "").expanduser() / folder.relative_to(run_folder) / "last.ckpt"
     if settings.compile:
         torch.compiler.reset()  # or a few seeds would pass the limit on recompiles, and run eagerly
     task = Task(experiment, norm, seed, folder)

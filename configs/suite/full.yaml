@@ -2,4 +2,4 @@ ops: ["*"]
 shapes: ["*"]
 dtypes: [bf16, fp16, fp32]
 modes: [forward, train]
-rounds: 9
+rounds: 5

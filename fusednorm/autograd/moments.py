@@ -42,8 +42,9 @@ def _forward(
     mean = torch.empty_like(spread)
     stats = primitives.merge(primitives.moments(x, view), 1, Report(mean, spread, correction, root))
     if (order := _slot_order(x.shape, x.stride(), dims)) is not None:
-        for result in spread, mean:
-            by_slot = result.squeeze().permute(order)
+        # The statistics too: a hook on saved tensors may hand x to backward in another layout.
+        for result in spread, mean, *stats:
+            by_slot = result.view_as(mean).squeeze().permute(order)
             by_slot.copy_(result.clone().view(by_slot.shape))
     return spread, mean, stats
 
@@ -62,9 +63,13 @@ def _backward(
     dense, view = _arranged(x, dims)
     order, count = _slot_order(dense.shape, dense.stride(), dims), view.outer * view.inner
 
-    def by_slot(gradient: Tensor) -> Tensor:
-        return (gradient if order is None else gradient.squeeze().permute(order)).reshape(-1).to(stats.dtype)
+    def by_slot(values: Tensor) -> Tensor:
+        if order is not None:
+            values = values.reshape([n for d, n in enumerate(x.shape) if n > 1 and d not in dims]).permute(order)
+        return values.reshape(-1).to(stats.dtype)
 
+    if order is not None:
+        stats = torch.stack([by_slot(plane) for plane in stats])
     dx, constant = torch.empty_like(dense), None if dmean is None else by_slot(dmean) / count
     if dspread is None:  # x plays no part, and an inf in it must not become a NaN
         assert constant is not None

@@ -170,8 +170,8 @@ def _grad_input(first: int, last: int, arguments: Any) -> None:
                 _grad_strip(strip_at(tile, row, unit), source, _coefficients(table, unit), dy, dx, sums, terms)
 
 
-_launch_record, _launch_normalize = Kernel(_record), Kernel(_normalize, switched=True)
-_launch_grad_sums, _launch_grad_input = Kernel(_grad_sums, switched=True), Kernel(_grad_input, switched=True)
+_launch_record, _launch_normalize = Kernel(_record), Kernel(_normalize)
+_launch_grad_sums, _launch_grad_input = Kernel(_grad_sums), Kernel(_grad_input)
 
 
 def _launch(kernel: Kernel, norm: ChannelNorm, tensors: tuple[Tensor | None, ...], *integers: int) -> None:

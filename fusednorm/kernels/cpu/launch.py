@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import cfunc, types
-from torch import Tensor
 
 from fusednorm.kernels.cpu.memory import PointerType
 from fusednorm.kernels.cpu.vector import I32, Lowering, primitive
@@ -99,37 +98,33 @@ def _team() -> Callable[[int, int, bytes, int], None] | None:
 class Kernel:
     """Computes in the precision of its first tensor, or in float64 if `double`.
 
-    Each build knows which tensors are absent and, if `switched`, the value of the first integer.
+    Only dtypes make a new build. Options are tested at run time, which costs next to nothing.
     """
 
-    def __init__(self, function: Callable[..., None], double: bool = False, switched: bool = False) -> None:
-        self.function, self.double, self.switched = function, double, switched
-        self.variants: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
+    def __init__(self, function: Callable[..., None], double: bool = False) -> None:
+        self.function, self.double = function, double
+        self.variants: dict[tuple[torch.dtype, ...], tuple[Any, Any, Any]] = {}
 
-    def _build(self, key: tuple[Any, ...], integers: int, floats: int) -> tuple[Any, Any, Any]:
-        switch, *dtypes = key
+    def _build(self, dtypes: tuple[torch.dtype, ...], integers: int, floats: int) -> tuple[Any, Any, Any]:
         element = types.float64 if self.double or dtypes[0] is torch.float64 else types.float32
-        names = [dtype and str(dtype).removeprefix("torch.") for dtype in dtypes]
-        numbers = [types.int64] * integers + [types.float64] * floats
-        if self.switched:
-            numbers[0] = types.IntegerLiteral(int(switch))
-        arguments = types.Tuple([PointerType(name, element) for name in names] + numbers)
-        signature = types.void(types.int64, types.int64, types.CPointer(arguments))
-        variant = "".join(name[0] + name[-2:] if name else "x" for name in names) + f"_{switch:d}"
-        compiled = _compile(self.function, signature, variant)
+        names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+        members = [PointerType(name, element) for name in names] + [types.int64] * integers + [types.float64] * floats
+        signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(members)))
+        compiled = _compile(self.function, signature, "".join(name[0] + name[-2:] for name in names))
         pack = struct.Struct(f"{len(dtypes)}Q{integers}q{floats}d").pack
-        return self.variants.setdefault(key, (compiled, _KernelCall(compiled.address), pack))
+        return self.variants.setdefault(dtypes, (compiled, _KernelCall(compiled.address), pack))
 
     def __call__(
         self,
         tasks: int,
         elements: int,
-        tensors: tuple[Tensor | None, ...],
+        tensors: tuple[Any, ...],
         integers: tuple[int, ...],
         floats: tuple[float, ...] = (),
     ) -> None:
-        """Run `tasks` tasks over about `elements` values."""
-        key = (self.switched and integers[0], *[None if t is None else t.dtype for t in tensors])
+        """Run `tasks` tasks over about `elements` values. None is a null pointer, typed like the first tensor."""
+        absent = tensors[0].dtype
+        key = tuple([absent if t is None else t.dtype for t in tensors])
         compiled, serial, pack = self.variants.get(key) or self._build(key, len(integers), len(floats))
         arguments = pack(*[0 if t is None else t.data_ptr() for t in tensors], *integers, *floats)
         threads = 1 if elements < SERIAL_BELOW or tasks < 2 or _forked else torch.get_num_threads()

@@ -18,10 +18,10 @@ Pointer: TypeAlias = Any  # exists only in compiled code
 
 
 class PointerType(types.Type):
-    """Values are stored as the torch dtype named `storage` (None if absent), and computed on as `element`."""
+    """Values are stored as the torch dtype named `storage`, and computed on as `element`."""
 
-    def __init__(self, storage: str | None, element: Any) -> None:
-        self.is_present, self.storage, self.element = storage is not None, storage or element.name, element
+    def __init__(self, storage: str, element: Any) -> None:
+        self.storage, self.element = storage, element
         super().__init__(f"Pointer[{storage} as {element}]")
 
 
@@ -132,7 +132,7 @@ def rounded(typing: Any, pointer: Any, value: Any) -> Lowering:
 
 @primitive
 def present(typing: Any, pointer: Any) -> Lowering:
-    return types.boolean(pointer), lambda *_: ir.IntType(1)(pointer.is_present)
+    return types.boolean(pointer), lambda context, builder, _, args: cgutils.is_not_null(builder, args[0])
 
 
 @primitive
