@@ -86,7 +86,8 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         if not torch.jit.is_scripting():
             if routing.is_fx_leaf(self, input):
                 return routing.fx_call(self, input)
-            return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps, **self._options())
+            shape, offset, dtype = self.normalized_shape, self.weight_offset, self.out_dtype
+            return functional.rms_norm(input, shape, self.weight, self.eps, weight_offset=offset, out_dtype=dtype)
         weight = self.weight
         if weight is not None:  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
             if self.weight_offset != 0.0:
@@ -94,11 +95,9 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         y = F.rms_norm(input, self.normalized_shape, weight, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
-    def _options(self) -> dict[str, Any]:
-        return {"weight_offset": self.weight_offset, "out_dtype": self.out_dtype}
-
     def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        return functional.add_rms_norm(x, residual, self.normalized_shape, self.weight, self.eps, **self._options())
+        shape, offset, dtype = self.normalized_shape, self.weight_offset, self.out_dtype
+        return functional.add_rms_norm(x, residual, shape, self.weight, self.eps, weight_offset=offset, out_dtype=dtype)
 
 
 class GroupNorm(nn.GroupNorm):

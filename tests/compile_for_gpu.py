@@ -36,7 +36,7 @@ def workloads():
     case("add_layer_norm", (2, 20000), BF16)
     case("rms_norm", (2, 20000), F64)
     case("batch_norm_add_relu", (3, 16, 64), BF16, channels_last)
-    case("batch_norm_eval_add_silu", (3, 16, 49), F32)
+    case("batch_norm_eval_add_silu", (3, 16, 49), F16)
     case("batch_norm_eval", (1, 2, 1), F16)
     case("batch_norm_gelu", (3, 16, 64), F64, channels_last)
     case("group_norm_silu", (3, 16, 64), BF16, channels_last)

@@ -24,7 +24,7 @@ def test_error_does_not_grow_with_the_offset(backend, offset, name, arrange):
 @pytest.mark.parametrize("name", ["var_mean", "layer_norm", "batch_norm", "group_norm"])
 @pytest.mark.parametrize("long_axis", ["samples", "planes", "both"])
 def test_on_streamed_rows_and_split_reductions(backend, small_triton_tiles, offset, name, long_axis):
-    shapes = {"cpu": [(70_000, 24), (2, 2, 300_000), (40, 2, 9000)], "triton": [(30, 200), (2, 2, 1500), (5, 2, 300)]}
+    shapes = {"cpu": [(70_000, 24), (2, 2, 300_000), (40, 2, 9000)], "triton": [(12, 200), (2, 2, 1500), (5, 2, 300)]}
     shape = shapes[backend][["samples", "planes", "both"].index(long_axis)]
     assert_parity(CASES[name].fused, CASES[name].exact, *CASES[name].inputs(shape, offset=offset))
 

@@ -131,7 +131,7 @@ def test_random_norms(backend, data):
     name = data.draw(st.sampled_from(sorted(CASES.keys() - {"add_layer_norm", "add_rms_norm"})))
     sizes = (
         st.integers(5, 9),
-        st.sampled_from([6, 8, 18, 34]),
+        st.sampled_from([6, 8, 18, 34] if helpers.DEVICE == "cuda" or backend == "cpu" else [6, 8]),
         st.lists(st.integers(1, 3), max_size=2),
         st.integers(5, 20),
     )

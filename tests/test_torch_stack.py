@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -62,11 +61,12 @@ def fresh_dynamo():
 
 @pytest.mark.parametrize(("dynamic", "momentum"), [(False, 0.1), (True, None)])
 def test_inductor_runs_the_kernels_in_one_graph(backend, dynamic, momentum):
-    model, counter = Everything(momentum), CompileCounterWithBackend("inductor")
-    twin, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, dynamic=dynamic, backend=counter)
+    model = Everything(momentum)
+    twin, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, dynamic=dynamic)
     for seed, batch in enumerate((3, 6, 7) if dynamic else (3, 3)):
-        assert_same_step(model, twin, compiled, channels_last(image(batch, seed)))
-    assert counter.frame_count == 1 and model.batch.norm.num_batches_tracked == seed + 1
+        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+            assert_same_step(model, twin, compiled, channels_last(image(batch, seed)))
+    assert model.batch.norm.num_batches_tracked == seed + 1
 
 
 def test_a_compiled_function_follows_a_change_of_back_end(cpu):

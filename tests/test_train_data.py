@@ -45,8 +45,14 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "is missing"), (b" \n", "is empty"), (b"short", "too small"), (TEXT.encode("utf-16"), "not UTF-8")],
-    ids=["missing", "empty", "small", "utf-16"],
+    [
+        (None, "is missing"),
+        (b" \n", "is empty"),
+        (b"short", "too small"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        (("ascii " * 99).encode("utf-16-le"), "not UTF-8"),
+    ],
+    ids=["missing", "empty", "small", "utf-16", "utf-16 unmarked"],
 )
 def test_an_unusable_text_is_named_before_training(tmp_path, content, message):
     if content is not None:

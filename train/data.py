@@ -99,6 +99,8 @@ class Text:
         text, needed = self._read(), 10 * (self.context + 1)
         if not text.strip():
             raise UsageError(f"the text file {self.path} is empty")
+        if "\0" in text:
+            raise UsageError(f"{self.path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
         tokens = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
         if len(tokens) < needed:
             raise UsageError(

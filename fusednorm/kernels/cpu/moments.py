@@ -43,7 +43,7 @@ def _guess(x: Pointer, tile: Tile, unit: int) -> Vector:
     live = unit_channels(tile, unit)[1]
     pivot = finite_or_zero(load(x, strip.offset, live) if live > 1 else splat(x, strip.offset))
     if tile.row_step == 1:
-        count = min(tile.span, SAMPLE)
+        count = min(tile.span, SAMPLE, LANES * (1 + (tile.span >> 8)))
         total = across(centred_sums(along(strip.offset, count), full(x, 0), x, pivot, tile.inner)[0])
     else:
         rows = min(tile.rows, tile.row_step * (3 if tile.span < LANES else 1))

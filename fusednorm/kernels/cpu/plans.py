@@ -8,7 +8,7 @@ from fusednorm.layout import SHAPES_CACHED, ChannelView
 
 # A unit is what one vector of coefficients serves: one channel, or 16 where channels interleave.
 MOST_UNITS = 32
-# A first guess at a mean takes about this many values.
+# A first guess at a mean takes at most this many values.
 SAMPLE = 256
 # Sums are nested, RUN vectors within a SPAN of values, so that no chain of additions is long.
 RUN, SPAN = 16, 4096
