@@ -38,7 +38,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 def new_like(dense: Tensor, dtype: torch.dtype) -> Tensor:
-    # Parsing the keyword costs torch about half as much again as a small allocation.
+    # Parsing the keyword is a good part of a small allocation's cost.
     return torch.empty_like(dense) if dense.dtype is dtype else torch.empty_like(dense, dtype=dtype)
 
 

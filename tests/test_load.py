@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fusednorm
+import helpers
 from cases import CASES
 from fusednorm.kernels.cpu.launch import Kernel
 from helpers import assert_near, randn, run_python
@@ -84,6 +85,28 @@ def test_batch_size_is_in_no_triton_constant():
         lambda n: plans.channel_plan(ChannelView(1, 1, n, 768), -1),
     ):
         assert len({(planner(n).constants, planner(n).warps) for n in range(2, 1002)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("layer_norm", (2**26 // width, width)) for width in (256, 4096, 16384, 2**20)]
+    + [("batch_norm", shape) for shape in [(2**18, 256), (2**15, 2048), (256, 64, 4096), (512, 2048, 49)]],
+    ids=str,
+)
+def test_scratch_stays_under_a_tenth_of_a_large_input(backend, monkeypatch, name, shape):
+    launcher = Kernel if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch").Launcher
+    monkeypatch.setattr(launcher, "__call__", lambda *_: None)  # only the allocations matter
+    new_empty, allocated = torch.Tensor.new_empty, []
+
+    def counted(*args, **kwargs):
+        allocated.append(new_empty(*args, **kwargs))
+        return allocated[-1]
+
+    x = torch.empty(shape, dtype=torch.bfloat16, device=helpers.DEVICE, requires_grad=True)
+    weight = x.new_ones(shape[1], requires_grad=True)
+    monkeypatch.setattr(torch.Tensor, "new_empty", counted)
+    torch.autograd.grad(CASES[name].fused(x, weight, weight), x, x.detach())
+    assert 0 < sum(t.nbytes for t in allocated if t.dtype == torch.float32) < x.nbytes / 10
 
 
 VARIANCE = "import torch, fusednorm; print(fusednorm.var(torch.tensor([1., 2., 6.])).item())"

@@ -121,7 +121,7 @@ def draw(results: dict[str, Any], histories: dict[str, list[History]], path: Pat
         memory.bar_label(memory.bar(norm, result["saved_for_backward_bytes"] / MIB, color=color), fmt="%.1f")
     for axes, title in (train, "training loss, smoothed"), (validation, "validation loss"):
         axes.set(title=title, xlabel="step")
-        if any(np.any(np.asarray(line.get_ydata()) > 0) for line in axes.lines):
+        if 0 < 10 * axes.dataLim.ymin < axes.dataLim.ymax:
             axes.set_yscale("log")
     validation.legend()
     speed.set(title="step, ms", ymargin=0.12)
