@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusednorm import routing
 from fusednorm.layout import accumulator
 from fusednorm.reference import ACTIVATE
 
@@ -22,8 +23,8 @@ def _is_mixed(x: Tensor, *others: Tensor | None) -> bool:
     """Whether torch may refuse this mix of dtypes, which fusednorm accepts."""
     if not isinstance(x, Tensor) or not x.is_floating_point():
         return False  # torch names the fault
-    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
-        return False
+    if routing.any_autocast_enabled():
+        return False  # autocast decides
     return any(isinstance(other, Tensor) and other.dtype != x.dtype for other in others)
 
 

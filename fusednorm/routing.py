@@ -31,6 +31,7 @@ _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_storage = torch._C._has_storage
 _is_jit_tracing = torch._C._is_tracing
+any_autocast_enabled = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
 
 
@@ -46,7 +47,8 @@ def _is_lazy(tensor: Tensor) -> bool:
 def route(x: Tensor, *others: Tensor | None) -> tuple[str, bool]:
     """The back end (or "torch"), and whether to reach its kernels through custom ops."""
     as_op = _is_compiling()
-    if torch.compiler.is_exporting() if as_op else _is_jit_tracing():
+    # Not is_exporting(): in torch 2.11 Dynamo makes that true under torch.compile as well.
+    if torch.compiler._is_exporting_flag if as_op else _is_jit_tracing():
         return TORCH
     for tensor in (x, *others):
         if tensor is not None and type(tensor) not in _PLAIN:

@@ -77,7 +77,7 @@ def print_table(results: dict[str, Any], folder: Path) -> None:
     rows = {
         "validation loss": lambda r: _over_seeds(r["val_loss_by_seed"], ".4f"),
         "validation accuracy": lambda r: _over_seeds(r["val_accuracy_by_seed"], ".2%"),
-        "step, ms (quartiles)": lambda r: "{:.2f} ({:.2f} to {:.2f})".format(r["step_ms"], *r["step_ms_quartiles"]),
+        "step, ms (quartiles)": lambda r: "{:.1f} ({:.1f} to {:.1f})".format(r["step_ms"], *r["step_ms_quartiles"]),
         results["throughput_unit"]: lambda r: f"{r['throughput']:,.0f}",
         "saved for backward, MiB": lambda r: f"{r['saved_for_backward_bytes'] / MIB:.2f}",
         "warm-up and compiling, s": lambda r: "-" if r["warmup_s"] is None else f"{r['warmup_s']:.1f}",
