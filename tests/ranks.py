@@ -151,11 +151,12 @@ def sequence_parallel_dtensor():
         shard, dy_shard = (distribute_tensor(t, mesh, [Shard(dim)]) for t in (x, dy))
         with CommDebugMode() as traffic, on_kernels("rows_forward", "rows_backward"):
             y = norm(shard.requires_grad_())
-            y.backward(dy_shard)
+            # Not backward(): torch 2.11 itself gathers to accumulate into an unevenly sharded leaf.
+            dx, dweight = torch.autograd.grad(y, (shard, norm.weight), dy_shard)
         assert (traffic.get_total_counts() == 0) == (dim == 1), "only a sharded normalised dimension is gathered"
         want = whole(x.requires_grad_())
         want.backward(dy)
-        for got, exact in (y, want), (shard.grad, x.grad), (norm.weight.grad, whole.weight.grad):
+        for got, exact in (y, want), (dx, x.grad), (dweight, whole.weight.grad):
             assert_near(got.full_tensor(), exact)
 
 
