@@ -141,7 +141,6 @@ def fsdp2_with_bfloat16_parameters():
 @check
 def sequence_parallel_dtensor():
     from torch.distributed.tensor import Shard, distribute_tensor
-    from torch.distributed.tensor.debug import CommDebugMode
     from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
     mesh = dist.init_device_mesh(helpers.DEVICE, (2,))
@@ -149,11 +148,12 @@ def sequence_parallel_dtensor():
         whole, x, dy = getattr(nn, name)(6, 1e-5, device=helpers.DEVICE), randn(2, 7, 6), randn(2, 7, 6, seed=1)
         norm = parallelize_module(fusednorm.convert(copy.deepcopy(whole)), mesh, SequenceParallel(sequence_dim=dim))
         shard, dy_shard = (distribute_tensor(t, mesh, [Shard(dim)]) for t in (x, dy))
-        with CommDebugMode() as traffic, on_kernels("rows_forward", "rows_backward"):
+        with torch.profiler.profile() as profile, on_kernels("rows_forward", "rows_backward"):
             y = norm(shard.requires_grad_())
             # Not backward(): torch 2.11 itself gathers to accumulate into an unevenly sharded leaf.
             dx, dweight = torch.autograd.grad(y, (shard, norm.weight), dy_shard)
-        assert (traffic.get_total_counts() == 0) == (dim == 1), "only a sharded normalised dimension is gathered"
+        communicates = any("c10d" in event.name for event in profile.events())
+        assert communicates == (dim == 2), "only a sharded normalised dimension is gathered"
         want = whole(x.requires_grad_())
         want.backward(dy)
         for got, exact in (y, want), (dx, x.grad), (dweight, whole.weight.grad):
