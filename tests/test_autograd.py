@@ -102,5 +102,6 @@ def test_changing_the_input_before_backward_is_an_error(backend, name):
 
 @pytest.mark.parametrize("name", ["batch_norm_gelu", "group_norm_silu", "batch_norm_add", "add_layer_norm"])
 def test_backward_saves_one_tensor_of_the_inputs_size(backend, name):
-    saved = as_tuple(CASES[name].fused(*leaves(name)))[0].grad_fn.saved_tensors
+    outputs = as_tuple(CASES[name].fused(*leaves(name)))  # in torch 2.11 the node dies with its outputs
+    saved = outputs[0].grad_fn.saved_tensors
     assert sum(tensor is not None and tensor.numel() >= 60 for tensor in saved) == 1
