@@ -18,21 +18,20 @@ def is_tensor(op: str, name: str, value: object) -> None:
         raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}")
 
 
-def floating_input(op: str, x: Tensor) -> None:
+def operands(op: str, x: Tensor, shape: tuple[int, ...], **companions: Tensor | None) -> None:
+    """A float input; and parameters, buffers or a residual of any float dtype, on its device, of this shape."""
     if x.dtype not in FLOATS:
         raise NotImplementedError(f"{op}: input must be float16, bfloat16, float32 or float64, but got {x.dtype}")
-
-
-def companion(op: str, name: str, tensor: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> None:
-    """A parameter, buffer or residual: any float dtype, on the input's device, of this shape."""
-    if tensor is None:
-        return
-    if tensor.shape != shape:
-        raise RuntimeError(f"{op}: {name} must have shape {list(shape)}, but got {list(tensor.shape)}")
-    if tensor.dtype not in FLOATS:
-        raise RuntimeError(f"{op}: {name} must have a floating-point dtype, but got {tensor.dtype}")
-    if tensor.device != x.device:
-        raise RuntimeError(f"{op}: {name} is on {tensor.device}, but input is on {x.device}")
+    device = x.device
+    for name, tensor in companions.items():
+        if tensor is None:
+            continue
+        if tensor.shape != shape:
+            raise RuntimeError(f"{op}: {name} must have shape {list(shape)}, but got {list(tensor.shape)}")
+        if tensor.dtype not in FLOATS:
+            raise RuntimeError(f"{op}: {name} must have a floating-point dtype, but got {tensor.dtype}")
+        if tensor.device != device:
+            raise RuntimeError(f"{op}: {name} is on {tensor.device}, but input is on {device}")
 
 
 def number(op: str, name: str, value: Any) -> float:
@@ -44,7 +43,7 @@ def number(op: str, name: str, value: Any) -> float:
 
 
 def epsilon(op: str, eps: object) -> float:
-    value = number(op, "eps", eps)
+    value = eps if type(eps) is float else number(op, "eps", eps)
     if not value >= 0:
         raise ValueError(f"{op}: eps must be non-negative, but got {eps}")
     return value
@@ -77,13 +76,12 @@ def several_values(op: str, x: Tensor, channels: int) -> None:
         raise ValueError(f"{op}: Expected more than 1 value per channel when training, got input size {x.shape}")
 
 
-def running_statistics(x: Tensor, mean: Tensor | None, var: Tensor | None, training: bool) -> None:
+def running_statistics(mean: Tensor | None, var: Tensor | None, training: bool) -> None:
     for name, buffer in ("running_mean", mean), ("running_var", var):
         if buffer is None:
             if not training:
                 raise RuntimeError(f"batch_norm: {name} must be defined in evaluation mode")
             continue
-        companion("batch_norm", name, buffer, x, (x.shape[1],))
         if buffer.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(f"batch_norm: not differentiable with respect to {name}, which requires grad")
         if training and buffer.stride() == (0,) and buffer.numel() > 1:

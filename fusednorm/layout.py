@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,8 +42,8 @@ def new_like(dense: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(dense) if dense.dtype is dtype else torch.empty_like(dense, dtype=dtype)
 
 
-def packed(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+def packed(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def laid_out_like(tensor: Tensor, dense: Tensor) -> Tensor:

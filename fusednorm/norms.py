@@ -50,11 +50,9 @@ def row_norm(
         total = x if residual is None else x + residual
         return native.row_norm(total, normalized_shape, weight, bias, eps, center, weight_offset, out_dtype), total
     shape, dtype = checks.trailing_shape(op, x, normalized_shape), x.dtype
-    checks.floating_input(op, x)
-    checks.companion(op, "weight", weight, x, shape)
-    checks.companion(op, "bias", bias, x, shape)
+    checks.operands(op, x, shape, weight=weight, bias=bias)
     if residual is not None:
-        checks.companion(op, "residual", residual, x, x.shape)
+        checks.operands(op, x, x.shape, residual=residual)
         dtype = torch.promote_types(dtype, residual.dtype)
     eps = torch.finfo(accumulator(dtype)).eps if eps is None and not center else checks.epsilon(op, eps)
     weight_offset = checks.number(op, "weight_offset", weight_offset)
@@ -63,7 +61,8 @@ def row_norm(
     if backend == "reference" or not x.numel():
         total = x if residual is None else (x + residual).contiguous()
         return reference.row_norm(total, weight, bias, len(shape), eps, center, weight_offset).to(out_dtype), total
-    return rows.row_norm(as_op, x, residual, weight, bias, len(shape), eps, center, weight_offset, out_dtype, backend)
+    settings = (len(shape), eps, center, weight_offset, out_dtype, backend)
+    return rows.row_norm(as_op, x, residual, weight, bias, settings)
 
 
 def _flat(parameter: Tensor | None, channels: int) -> Tensor | None:
@@ -116,11 +115,10 @@ def batch_norm(
     elif batches.device != x.device:
         raise RuntimeError(f"{op}: num_batches_tracked is on {batches.device}, but input is on {x.device}")
     weight, bias = _flat(weight, features), _flat(bias, features)
-    checks.floating_input(op, x)
-    checks.companion(op, "weight", weight, x, (features,))
-    checks.companion(op, "bias", bias, x, (features,))
-    checks.companion(op, "residual", residual, x, x.shape)
-    checks.running_statistics(x, running_mean, running_var, training)
+    checks.operands(op, x, (features,), weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+    if residual is not None:
+        checks.operands(op, x, x.shape, residual=residual)
+    checks.running_statistics(running_mean, running_var, training)
     if counter is not None:
         counter.add_(1)
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
@@ -147,9 +145,7 @@ def group_norm(
         _require_tensors(op, x, weight=weight, bias=bias)
         return native.group_norm(x, groups, weight, bias, eps, activation)
     checks.groups(x, groups)
-    checks.floating_input(op, x)
-    checks.companion(op, "weight", weight, x, (x.shape[1],))
-    checks.companion(op, "bias", bias, x, (x.shape[1],))
+    checks.operands(op, x, (x.shape[1],), weight=weight, bias=bias)
     eps, dtype = checks.epsilon(op, eps), _autocast_dtype(x, x.dtype)
     if route[0] == "reference" or not x.numel():
         xhat = reference.standardize_channels(x, groups, eps, None, None).xhat

@@ -14,7 +14,7 @@ DTYPES = [F32, BF16, F16, F64]
 # Largest error over largest value. Half types get one rounding to nearest, and no second.
 TOLERANCE = {F64: 1e-12, F32: 2e-6, F16: 2**-11 + 2e-6, BF16: 2**-8 + 2e-6}
 ACTIVATE = {None: lambda z: z, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
-PRIMITIVES = ["rows_forward", "rows_backward", "moments", "merge", "normalize", "grad_sums", "grad_input"]
+PRIMITIVES = ["rows_forward", "rows_backward", "moments", "merge", "channels_forward", "channels_backward"]
 DEVICE = "cpu"
 _watchers = []
 

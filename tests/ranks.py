@@ -55,7 +55,7 @@ def assert_synchronised(sizes, offset=0.0, activation=None, arrange=torch.clone,
 @check
 def uneven_and_empty_batches_at_any_offset():
     for sizes in [3, 3], [1, 6], [0, 4], [4, 0]:
-        with on_kernels("merge", "grad_sums"):
+        with on_kernels("merge", "channels_backward"):
             assert_synchronised(sizes, 1e6, momentum=None)
             assert_synchronised(sizes, 0, "relu", channels_last)
 
@@ -90,7 +90,7 @@ def own_process_group():
 @check
 def compiles_without_a_graph_break():
     for sizes in [2, 5], [0, 3]:
-        with on_kernels("merge", "grad_sums"):
+        with on_kernels("merge", "channels_backward"):
             assert_synchronised(sizes, 1e6, "silu", wrap=lambda module: torch.compile(module, fullgraph=True))
 
 
@@ -112,7 +112,7 @@ def ddp_made_before_convert():
     whole = nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.LayerNorm(6)).to(helpers.DEVICE)
     synchronised = fusednorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
     model, x = fusednorm.convert(nn.parallel.DistributedDataParallel(synchronised)), randn(8, 5)
-    with on_kernels("rows_backward", "grad_sums"):
+    with on_kernels("rows_backward", "channels_backward"):
         model(mine(x, 4)).sin().mean().backward()
     whole(x).sin().mean().backward()
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
@@ -127,7 +127,7 @@ def fsdp2_with_bfloat16_parameters():
     whole = nn.Sequential(nn.Linear(5, 6, bias=False), nn.SyncBatchNorm(6), nn.LayerNorm(6)).to(helpers.DEVICE)
     mesh, policy = dist.init_device_mesh(helpers.DEVICE, (2,)), MixedPrecisionPolicy(BF16, torch.float32)
     model, x, dy = fully_shard(copy.deepcopy(whole), mesh=mesh, mp_policy=policy), randn(16, 5), randn(16, 6, seed=1)
-    with on_kernels("rows_backward", "grad_sums"):
+    with on_kernels("rows_backward", "channels_backward"):
         y = fusednorm.convert(model)(mine(x, 8))
         (y * mine(dy, 8)).mean().backward()
     whole[1].__class__ = nn.BatchNorm1d

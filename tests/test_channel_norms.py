@@ -117,6 +117,18 @@ def test_group_norm(backend, dtype, arrange, groups, activation):
     assert y.stride() == x.stride()
 
 
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+@pytest.mark.parametrize(("groups", "pool"), [(40, 3), (5, 10), (3, 37), (9, 40), (2, 600)], ids=str)
+def test_groups_that_straddle_vectors_and_tiles(cpu, threads, arrange, groups, pool):
+    threads(2)
+    assert_parity(
+        lambda x, w, b: fn.group_norm(x, groups, w, b),
+        functools.partial(exact_channel_norm, groups=groups),
+        arrange(randn(9, groups * pool, 7, 11, offset=1e4)),
+        *affine(groups * pool),
+    )
+
+
 @pytest.mark.parametrize("shape", [(5, 12), (1, 12, 1, 1), (3, 12, 5), (2, 12, 2, 3, 2)], ids=str)
 def test_group_norm_module(backend, shape):
     x = randn(*shape)
@@ -141,7 +153,7 @@ def test_module_buffers_follow_torch_through_every_mode(backend, name, shape, op
         x = randn(*shape, seed=step, offset=step)
         for module in ours, theirs:
             module.train(bool(training)).track_running_stats = tracking
-        with on_kernels("normalize"):
+        with on_kernels("channels_forward"):
             assert_near(ours(x), theirs(x.double()))
         for mine, torchs in zip(ours.state_dict().items(), theirs.state_dict().items(), strict=True):
             assert mine[0] == torchs[0]

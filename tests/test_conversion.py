@@ -37,7 +37,7 @@ def test_convert_changes_classes_and_nothing_else(backend):
     assert fusednorm.convert(model) is model and list(model) == members
     assert [type(m) for m in model][3:6] == [fusednorm.GroupNorm, fusednorm.LayerNorm, fusednorm.RMSNorm]
     assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in state.items()]
-    with on_kernels("rows_backward", "grad_input"):
+    with on_kernels("rows_backward", "channels_backward"):
         (model(x) * x[:, :1]).sum().backward()
     assert len(hooked) == 2 and not model[1].training and model[1].weight.grad is None
     assert_near(model(x), twin(x), 1e-4)

@@ -11,7 +11,7 @@ import torch
 import fusednorm
 import helpers
 from cases import CASES
-from fusednorm.kernels.cpu.launch import Kernel
+from fusednorm.kernels.cpu import launch
 from helpers import assert_near, randn, run_python
 
 
@@ -59,8 +59,7 @@ def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
             step("batch_norm", [x, ones, ones])
             fusednorm.var(x, 0)
         gc.collect()
-        builds = sum(len(kernel.variants) for kernel in gc.get_objects() if type(kernel) is Kernel)
-        return builds, tracemalloc.get_traced_memory()[0]
+        return len(launch._builds), tracemalloc.get_traced_memory()[0]
 
     sweep([2])
     tracemalloc.start()
@@ -94,7 +93,7 @@ def test_batch_size_is_in_no_triton_constant():
     ids=str,
 )
 def test_scratch_stays_under_a_tenth_of_a_large_input(backend, monkeypatch, name, shape):
-    launcher = Kernel if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch").Launcher
+    launcher = launch.Pipeline if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch").Launcher
     monkeypatch.setattr(launcher, "__call__", lambda *_: None)  # only the allocations matter
     new_empty, allocated = torch.Tensor.new_empty, []
 
@@ -145,17 +144,24 @@ for dtype in torch.float16, torch.bfloat16:
     ties = (wide[1:].double() + wide[:-1].double()).div(2).float()
     values = torch.cat([wide, ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), torch.tensor([65520., 1e9])])
     torch.testing.assert_close(store(values, dtype), values.to(dtype), rtol=0, atol=0, equal_nan=True)
+from cases import CASES
+from helpers import assert_near, channels_last
+for name in "batch_norm_add_relu", "group_norm_silu", "layer_norm", "var_mean":
+    x, *rest = CASES[name].inputs((5, 70, 3, 19), offset=0 if "relu" in name else 1e4)
+    for arranged in x, channels_last(x):
+        got, want = CASES[name].fused(arranged, *rest), CASES[name].exact(*(t.double() for t in (x, *rest)))
+        assert_near(got[0], want[0])
 print("exact")
 """
 
 
 @pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this", "no extensions"])
-def test_every_half_value_converts_exactly(processor):
+def test_halves_convert_exactly_and_norms_hold_at_either_vector_width(processor):
     assert run_python("-c", EVERY_HALF, **processor).stdout == "exact\n"
 
 
 def test_without_openmp_kernels_run_serially(cpu, threads, monkeypatch):
     threads(2)
-    monkeypatch.setattr("fusednorm.kernels.cpu.launch._team", lambda: None)
+    monkeypatch.setattr(launch, "_parallel", None)
     x = randn(300, 400)
     assert_near(fusednorm.var(x, 1), x.double().var(1))

@@ -47,7 +47,7 @@ def assert_same_step(model, twin, run, x):
     results = []
     for module, call in (model, run), (twin, twin):
         leaf = x.detach().requires_grad_()
-        with on_kernels("moments", "grad_input", "rows_forward", "rows_backward"):
+        with on_kernels("moments", "channels_backward", "rows_forward", "rows_backward"):
             y = call(leaf)
             results.append([y, *torch.autograd.grad(y.sin().sum(), [leaf, *module.parameters()]), *module.buffers()])
     for pair in zip(*results, strict=True):

@@ -63,8 +63,8 @@ def test_compile(cpu, tmp_path):
 def test_a_wrong_gradient_fails_the_verdict(tmp_path, monkeypatch):
     from fusednorm.kernels import cpu
 
-    right = cpu.grad_input
-    monkeypatch.setattr(cpu, "grad_input", lambda norm, dy, sums, dx: right(norm, -dy, None, dx))
+    right = cpu.channels_backward
+    monkeypatch.setattr(cpu, "channels_backward", lambda norm, dy, *rest: right(norm, -dy, *rest))
     results = train(
         tmp_path, "seeds=[0,1,2]", "trainer.max_steps=50", "trainer.eval_every=50", "batch_size=32", status=1
     )

@@ -21,6 +21,6 @@ def restored(tensors: Iterable[Tensor], dtypes: Sequence[torch.dtype | None]) ->
     return tuple(None if dtype is None else next(remaining) for dtype in dtypes)
 
 
-def gradient_dtypes(*inputs: Tensor | None) -> list[torch.dtype | None]:
+def gradient_dtypes(inputs: Iterable[Tensor | None]) -> list[torch.dtype | None]:
     """None where no gradient is wanted."""
     return [tensor.dtype if tensor is not None and tensor.requires_grad else None for tensor in inputs]

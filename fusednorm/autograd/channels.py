@@ -4,21 +4,42 @@ An op that mutates cannot have a derivative. So `statistics` updates the buffers
 and the backward of `normalize` carries the terms that come through the statistics.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusednorm import distributed, kernels, reference, routing
 from fusednorm.autograd import given, gradient_dtypes, restored
-from fusednorm.kernels import HI, M2, ChannelNorm, Report
+from fusednorm.kernels import HI, M2, NO_REPORT, ChannelNorm, Report
 from fusednorm.layout import accumulator, densified, laid_out_like, new_like, norm_view, packed
 
-NO_REPORT = Report()
+
+class Settings(NamedTuple):
+    groups: int  # 0 for BatchNorm
+    eps: float
+    activation: str | None
+    frozen: bool
+    ranks: str | None
+    backend: str
 
 
 def _new_stats(x: Tensor, groups: int) -> Tensor:
     return x.new_empty(4, x.shape[0] * groups if groups else x.shape[1], dtype=accumulator(x.dtype))
+
+
+def _report(mean: Tensor | None, var: Tensor | None, momentum: float | None, batches: Tensor | None) -> Report:
+    if mean is None or var is None:
+        return NO_REPORT
+    return Report(mean.contiguous(), var.contiguous(), 1.0, False, momentum, batches)
+
+
+def _write_back(report: Report, mean: Any, var: Any) -> None:
+    """Strided buffers were updated through copies."""
+    if report.mean is not mean or report.spread is not var:
+        mean.copy_(report.mean)
+        var.copy_(report.spread)
 
 
 def _statistics(
@@ -32,17 +53,12 @@ def _statistics(
     backend: str,
 ) -> Tensor:
     x, primitives = densified(x), kernels.load(backend)
-    view = norm_view(x.shape, x.stride(), groups)
-    states = primitives.moments(x, view)
-    if ranks is not None:
-        states = distributed.gather_states(primitives.merge(states, 1, NO_REPORT), ranks)
-    if running_mean is None or running_var is None:
-        return primitives.merge(states, view.pool, NO_REPORT)
-    mean, var = running_mean.contiguous(), running_var.contiguous()
-    stats = primitives.merge(states, 1, Report(mean, var, 1.0, False, momentum, batches))
-    if mean is not running_mean or var is not running_var:
-        running_mean.copy_(mean)
-        running_var.copy_(var)
+    view, report = norm_view(x.shape, x.stride(), groups), _report(running_mean, running_var, momentum, batches)
+    if ranks is None:
+        stats = primitives.moments(x, view, report)
+    else:
+        stats = primitives.merge(distributed.gather_states(primitives.moments(x, view, NO_REPORT), ranks), report)
+    _write_back(report, running_mean, running_var)
     return stats
 
 
@@ -50,19 +66,25 @@ def _untracked_statistics(x: Tensor, groups: int, ranks: str | None, backend: st
     return _statistics(x, None, None, None, None, groups, ranks, backend)
 
 
-def _describe(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    stats: Tensor,
-    groups: int,
-    eps: float,
-    activation: str | None,
-) -> ChannelNorm:
-    x = densified(x)
-    view, residual = norm_view(x.shape, x.stride(), groups), None if residual is None else laid_out_like(residual, x)
-    return ChannelNorm(x, view, stats, eps, packed(weight), packed(bias), residual, activation)
+def _describe(operands: tuple[Any, ...], settings: Settings) -> ChannelNorm:
+    x, weight, bias, residual, stats = operands
+    x, (weight, bias) = densified(x), packed(weight, bias)
+    view = norm_view(x.shape, x.stride(), settings.groups)
+    residual = None if residual is None else laid_out_like(residual, x)
+    return ChannelNorm(x, view, stats, settings.eps, weight, bias, residual, settings.activation)
+
+
+def _run_forward(
+    operands: tuple[Any, ...],
+    settings: Settings,
+    out_dtype: torch.dtype,
+    report: Report | None = None,
+    running: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    norm = _describe(operands, settings)
+    y = new_like(norm.x, out_dtype)
+    kernels.load(settings.backend).channels_forward(norm, y, report, running)
+    return y
 
 
 def _forward(
@@ -79,16 +101,8 @@ def _forward(
     backend: str,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    return _normalize((x, weight, bias, residual, stats, groups, eps, activation), backend, out_dtype, None)
-
-
-def _normalize(
-    operands: tuple[Any, ...], backend: str, out_dtype: torch.dtype, running: tuple[Tensor, Tensor] | None
-) -> Tensor:
-    norm = _describe(*operands)
-    y = new_like(norm.x, out_dtype)
-    kernels.load(backend).normalize(norm, y, running)
-    return y
+    settings = Settings(groups, eps, activation, frozen, ranks, backend)
+    return _run_forward((x, weight, bias, residual, stats), settings, out_dtype)
 
 
 def _gradients(x: Tensor, dtypes: Any) -> tuple[Tensor | None, ...]:
@@ -102,21 +116,12 @@ def _gradients(x: Tensor, dtypes: Any) -> tuple[Tensor | None, ...]:
     )
 
 
-def _run_backward(saved: Any, dy: Tensor, settings: Any, dtypes: Any) -> tuple[Tensor | None, ...]:
-    activation, frozen, ranks, backend = settings[2:]
-    norm, primitives = _describe(*saved, *settings[:3]), kernels.load(backend)
-    dy = laid_out_like(dy, norm.x)
-    dx, dweight, dbias, dresidual = gradients = _gradients(norm.x, dtypes)
-    sums = None
-    if not frozen or any(dtypes[1:]):
-        sums = primitives.grad_sums(norm, dy, dresidual, dweight, dbias)
-    if dx is not None:
-        if ranks is not None and sums is not None:
-            distributed.sum_in_place(sums, ranks)
-        # dresidual is dy behind the activation. Reading it saves a pass, but only if it was not rounded.
-        if dresidual is not None and dresidual.dtype in (norm.stats.dtype, activation == "relu" and dy.dtype):
-            norm, dy = norm._replace(residual=None, activation=None), dresidual
-        primitives.grad_input(norm, dy, None if frozen else sums, dx)
+def _run_backward(saved: Any, dy: Tensor, settings: Settings, dtypes: Any) -> tuple[Tensor | None, ...]:
+    norm = _describe(saved, settings)
+    gradients = _gradients(norm.x, dtypes)
+    sum_over_ranks = None if settings.ranks is None else partial(distributed.sum_in_place, ranks=settings.ranks)
+    primitives = kernels.load(settings.backend)
+    primitives.channels_backward(norm, laid_out_like(dy, norm.x), gradients, settings.frozen, sum_over_ranks)
     return gradients
 
 
@@ -139,7 +144,7 @@ def _backward(
     dresidual_dtype: torch.dtype | None,
 ) -> list[Tensor]:
     """The gradients that have a dtype."""
-    settings = (groups, eps, activation, frozen, ranks, backend)
+    settings = Settings(groups, eps, activation, frozen, ranks, backend)
     dtypes = (dx_dtype, dweight_dtype, dbias_dtype, dresidual_dtype)
     return given(_run_backward((x, weight, bias, residual, stats), dy, settings, dtypes))
 
@@ -151,23 +156,24 @@ _statistics_op = torch.library.custom_op(
 _untracked_op = torch.library.custom_op("fusednorm::untracked_statistics", _untracked_statistics, mutates_args=())
 _forward_op = torch.library.custom_op("fusednorm::channel_norm", _forward, mutates_args=())
 _backward_op = torch.library.custom_op("fusednorm::channel_norm_backward", _backward, mutates_args=())
-_statistics_op.register_fake(lambda x, *rest: _new_stats(x, rest[4]))
+_statistics_op.register_fake(lambda x, mean, var, momentum, batches, groups, *rest: _new_stats(x, groups))
 _untracked_op.register_fake(lambda x, groups, *rest: _new_stats(x, groups))
 _forward_op.register_fake(lambda x, *rest: torch.empty_like(x, dtype=rest[-1]))
 _backward_op.register_fake(lambda x, *rest: given(_gradients(x, rest[-4:])))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, residual, stats = inputs[:5]
-    ctx.settings = inputs[5:11], gradient_dtypes(x, weight, bias, residual), len(inputs)
-    if inputs[7] is None:  # only an activation's slope depends on these
+def _save(ctx: Any, operands: tuple[Any, ...], settings: Settings) -> None:
+    x, weight, bias, residual, stats = operands
+    ctx.settings = settings, gradient_dtypes((x, weight, bias, residual))
+    if settings.activation is None:  # only an activation's slope depends on these
         bias = residual = None
     ctx.save_for_backward(x, weight, bias, residual, stats)
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients of x, weight, bias and residual."""
     x, weight, bias, residual, stats = saved = ctx.saved_tensors
-    settings, dtypes, inputs = ctx.settings
+    settings, dtypes = ctx.settings
     groups, eps, activation, frozen, ranks, _ = settings
     path = routing.route_backward(dy)
     gradients: tuple[Tensor | None, ...]
@@ -185,20 +191,25 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
             gradients = _run_backward(saved, dy, settings, written)
         if not activation and dtypes[3]:
             gradients = (*gradients[:3], dy)
-    return gradients + (None,) * (inputs - 4)
+    return gradients
 
 
-_forward_op.register_autograd(_differentiate, setup_context=_save)
+_forward_op.register_autograd(
+    lambda ctx, dy: _differentiate(ctx, dy) + (None,) * 8,
+    setup_context=lambda ctx, inputs, output: _save(ctx, inputs[:5], Settings(*inputs[5:11])),
+)
 
 
 class FusedChannelNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        y = _normalize(inputs[:8], *inputs[10:])
-        _save(ctx, inputs, y)
-        return y
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, call: tuple[Any, ...]) -> Tensor:
+        """`call` holds `_run_forward`'s arguments; the rest repeat the tensors that autograd must see."""
+        _save(ctx, call[0], call[1])
+        return _run_forward(*call)
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *_differentiate(ctx, dy), None
 
 
 _apply = routing.direct_apply(FusedChannelNorm)
@@ -231,13 +242,21 @@ def channel_norm(
         else:
             stats = _statistics_op(x.detach(), *running, momentum, batches, groups, ranks, backend)
         return _forward_op(x, weight, bias, residual, stats, groups, eps, activation, frozen, ranks, backend, out_dtype)
-    x, snapshot = densified(x), None
+    x, report, snapshot = densified(x), None, None
     if frozen:
         # The kernel copies the buffers into `stats`, so a later update cannot change this backward.
         stats, snapshot = _new_stats(x, 0), (running[0].contiguous(), running[1].contiguous())
+    elif ranks is None:
+        stats, report = _new_stats(x, groups), _report(*running, momentum, batches)
     else:
         stats = _statistics(x, *running, momentum, batches, groups, ranks, backend)
-    operands = (x, weight, bias, residual, stats, groups, eps, activation)
-    if routing.wants_grad(x, weight, bias, residual):
-        return _apply(*operands, frozen, ranks, backend, out_dtype, snapshot)
-    return _normalize(operands, backend, out_dtype, snapshot)
+    settings = Settings(groups, eps, activation, frozen, ranks, backend)
+    call = ((x, weight, bias, residual, stats), settings, out_dtype, report, snapshot)
+    y = (
+        _apply(x, weight, bias, residual, call)
+        if routing.wants_grad(x, weight, bias, residual)
+        else _run_forward(*call)
+    )
+    if report is not None:
+        _write_back(report, *running)
+    return y

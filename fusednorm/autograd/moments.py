@@ -36,11 +36,11 @@ def _forward(
     x: Tensor, dims: Sequence[int], correction: float, root: bool, keepdim: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The spread, the mean and the statistics."""
-    dims, primitives = tuple(dims), kernels.load(backend)
+    dims = tuple(dims)
     x, view = _arranged(x, dims)
     spread = _new_result(x, dims, keepdim)
     mean = torch.empty_like(spread)
-    stats = primitives.merge(primitives.moments(x, view), 1, Report(mean, spread, correction, root))
+    stats = kernels.load(backend).moments(x, view, Report(mean, spread, correction, root))
     if (order := _slot_order(x.shape, x.stride(), dims)) is not None:
         # The statistics too: a hook on saved tensors may hand x to backward in another layout.
         for result in spread, mean, *stats:
@@ -77,7 +77,7 @@ def _backward(
         dx.as_strided((x.numel(),), (1,)).view(shape).copy_(constant.view(shape[0], 1, shape[2], 1))
     else:
         slope = reference.spread_slope(by_slot(dspread), stats[M2], count - correction, root)
-        kernels.load(backend).normalize(ChannelNorm(dense, view, stats, None, slope, constant), dx)
+        kernels.load(backend).channels_forward(ChannelNorm(dense, view, stats, None, slope, constant), dx)
     if dense is x or (expected := torch.empty_like(x)).stride() == dx.stride():
         return dx
     return expected.copy_(dx)

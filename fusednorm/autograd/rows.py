@@ -11,13 +11,26 @@ from fusednorm.autograd import given, gradient_dtypes, restored
 from fusednorm.kernels import RowNorm
 from fusednorm.layout import accumulator, new_like, packed
 
+# rank, eps, center, weight_offset, out_dtype, backend. A named tuple would add to every call's cost.
+Settings = tuple[int, float, bool, float, torch.dtype, str]
 
-def _outputs(
-    x: Tensor, residual: Tensor | None, rank: int, center: bool, out_dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor | None]:
+
+def _outputs(x: Tensor, residual: Tensor | None, settings: Settings) -> tuple[Tensor, Tensor, Tensor | None]:
+    rank, _, center, _, out_dtype, _ = settings
     total = None if residual is None else new_like(x, torch.promote_types(x.dtype, residual.dtype))
     dtype = accumulator((x if total is None else total).dtype)
     return new_like(x, out_dtype), x.new_empty(math.prod(x.shape[:-rank]), 3 if center else 1, dtype=dtype), total
+
+
+def _run_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """y, the statistics, and the sum if there is a residual. `x` is contiguous."""
+    _, eps, center, weight_offset, _, backend = settings
+    y, stats, total = outputs = _outputs(x, residual, settings)
+    weight, bias, residual = packed(weight, bias, residual)
+    kernels.load(backend).rows_forward(RowNorm(x, center, weight, weight_offset, stats), bias, eps, residual, total, y)
+    return outputs
 
 
 def _forward(
@@ -32,12 +45,8 @@ def _forward(
     out_dtype: torch.dtype,
     backend: str,
 ) -> list[Tensor]:
-    """y and the statistics; then the sum, if there is a residual."""
-    x = x.contiguous()
-    y, stats, total = _outputs(x, residual, rank, center, out_dtype)
-    norm = RowNorm(x, center, packed(weight), weight_offset, stats)
-    kernels.load(backend).rows_forward(norm, packed(bias), eps, packed(residual), total, y)
-    return [y, stats] if total is None else [y, stats, total]
+    settings = (rank, eps, center, weight_offset, out_dtype, backend)
+    return given(_run_forward(x.contiguous(), residual, weight, bias, settings))
 
 
 def _gradients(x: Tensor, rank: int, dtypes: Any) -> tuple[Tensor | None, ...]:
@@ -55,10 +64,9 @@ def _run_backward(
     x: Tensor, weight: Tensor | None, stats: Tensor, dy: Tensor, dtotal: Tensor | None, settings: Any, dtypes: Any
 ) -> tuple[Tensor | None, ...]:
     rank, center, weight_offset, backend = settings
-    x = x.contiguous()
+    x, weight, dy, dtotal = packed(x, weight, dy, dtotal)
     gradients = _gradients(x, rank, dtypes)
-    norm = RowNorm(x, center, packed(weight), weight_offset, stats)
-    kernels.load(backend).rows_backward(norm, dy.contiguous(), packed(dtotal), *gradients)
+    kernels.load(backend).rows_backward(RowNorm(x, center, weight, weight_offset, stats), dy, dtotal, *gradients)
     return gradients
 
 
@@ -85,19 +93,24 @@ def _backward(
 _forward_op = torch.library.custom_op("fusednorm::row_norm", _forward, mutates_args=())
 _backward_op = torch.library.custom_op("fusednorm::row_norm_backward", _backward, mutates_args=())
 _forward_op.register_fake(
-    lambda x, residual, *rest: given(_outputs(x.contiguous(), residual, rest[2], rest[4], rest[6]))
+    lambda x, residual, weight, bias, *settings: given(_outputs(x.contiguous(), residual, settings))
 )
-_backward_op.register_fake(lambda x, *rest: given(_gradients(x.contiguous(), rest[4], rest[-4:])))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, residual, weight, bias = inputs[:4]
-    ctx.save_for_backward(x if residual is None else output[2], weight, output[1])
+@_backward_op.register_fake
+def _(x: Tensor, weight: Any, stats: Tensor, dy: Tensor, dtotal: Any, rank: int, *rest: Any) -> list[Tensor]:
+    return given(_gradients(x.contiguous(), rank, dtypes=rest[-4:]))
+
+
+def _save(ctx: Any, tensors: tuple[Any, ...], settings: Any, stats: Tensor, total: Tensor | None = None) -> None:
+    x, _, weight, _ = tensors
+    ctx.save_for_backward(x if total is None else total, weight, stats)
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[4:], gradient_dtypes(x, residual, weight, bias)
+    ctx.settings = settings, gradient_dtypes(tensors)
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    """The gradients of x, residual, weight and bias, and none for the settings."""
     x, weight, stats = ctx.saved_tensors
     (rank, eps, center, weight_offset, _, backend), dtypes = ctx.settings
     dweight = dbias = None
@@ -117,25 +130,28 @@ def _differentiate(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) ->
         else:
             dx, dresidual, dweight, dbias = _run_backward(*operands, settings, written)
         dresidual = dx if shared else dresidual
-    return dtypes[0] and dx, dtypes[1] and dresidual, dtypes[2] and dweight, dtypes[3] and dbias, *(None,) * 6
+    return dtypes[0] and dx, dtypes[1] and dresidual, dtypes[2] and dweight, dtypes[3] and dbias, None
 
 
 def _save_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
-    _save(ctx, inputs, output)
+    _save(ctx, inputs[:4], inputs[4:], *output[1:])
 
 
-_forward_op.register_autograd(
-    lambda ctx, grads: _differentiate(ctx, grads[0], grads[2] if len(grads) > 2 else None), setup_context=_save_op
-)
+def _differentiate_op(ctx: Any, gradients: list[Any]) -> tuple[Tensor | None, ...]:
+    dy, _, *dtotal = gradients
+    return _differentiate(ctx, dy, *dtotal) + (None,) * 5
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_save_op)
 
 
 class FusedRowNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output[0] if len(output) == 2 else (output[0], output[2])
+    def forward(ctx: Any, x: Tensor, residual: Any, weight: Any, bias: Any, settings: Settings) -> Any:
+        y, stats, total = _run_forward(x, residual, weight, bias, settings)
+        _save(ctx, (x, residual, weight, bias), settings, stats, total)
+        return y if total is None else (y, total)
 
     backward = staticmethod(_differentiate)
 
@@ -143,10 +159,15 @@ class FusedRowNorm(torch.autograd.Function):
 _apply = routing.direct_apply(FusedRowNorm)
 
 
-def row_norm(as_op: bool, x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum. Takes `_forward`'s arguments."""
-    if not as_op and routing.wants_grad(x, residual, rest[0], rest[1]):
-        result = _apply(x.contiguous(), residual, *rest)
+def row_norm(
+    as_op: bool, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum."""
+    if as_op:
+        output = _forward_op(x, residual, weight, bias, *settings)
+    elif routing.wants_grad(x, residual, weight, bias):
+        result = _apply(x.contiguous(), residual, weight, bias, settings)
         return (result, x) if residual is None else result
-    output = (_forward_op if as_op else _forward)(x, residual, *rest)
+    else:
+        output = _run_forward(x.contiguous(), residual, weight, bias, settings)
     return output[0], x if residual is None else output[2]

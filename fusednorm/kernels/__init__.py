@@ -1,4 +1,4 @@
-"""The seven primitives that a back end offers, and the choice of back end.
+"""The six primitives that a back end offers, and the choice of back end.
 
 Callers check sizes and allocate outputs; tensors arrive dense, and all tensors of the input's
 shape share its memory order. An output that is None is not wanted.
@@ -11,7 +11,7 @@ import importlib
 import importlib.util
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple, Protocol, cast
@@ -53,9 +53,9 @@ class ChannelNorm(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Where `merge` writes the mean, and the variance or (with `root`) its square root.
+    """Where the mean goes, and the variance or (with `root`) its square root.
 
-    With `momentum`, or with `batches` for a cumulative average, it blends them into what is there.
+    With `momentum`, or with `batches` for a cumulative average, they are blended into what is there.
     """
 
     mean: Tensor | None = None
@@ -64,6 +64,14 @@ class Report(NamedTuple):
     root: bool = False
     momentum: float | None = None
     batches: Tensor | None = None
+
+
+NO_REPORT = Report()
+
+
+def holds_gated_gradient(dresidual: Tensor | None, dy: Tensor, norm: ChannelNorm) -> bool:
+    """Whether `dresidual` will hold dy behind the activation, unrounded. Making dx from it then saves a pass."""
+    return dresidual is not None and dresidual.dtype in (norm.stats.dtype, norm.activation == "relu" and dy.dtype)
 
 
 class Backend(Protocol):
@@ -90,22 +98,29 @@ class Backend(Protocol):
     ) -> None:
         """`norm.x` is what was normalised. `dresidual` is `dx` in another dtype."""
 
-    def moments(self, x: Tensor, view: ChannelView) -> Tensor:
-        """Partial states of each channel of each sample, [parts, 4, slots]."""
+    def moments(self, x: Tensor, view: ChannelView, report: Report) -> Tensor:
+        """The state of each statistic, [4, slots / pool]."""
 
-    def merge(self, states: Tensor, pool: int, report: Report) -> Tensor:
-        """Pool all parts of `pool` adjacent slots, in a fixed order, into [4, slots / pool]."""
+    def merge(self, states: Tensor, report: Report) -> Tensor:
+        """Pool the states of several ranks, [ranks, 4, n], in a fixed order."""
 
-    def normalize(self, norm: ChannelNorm, y: Tensor, running: tuple[Tensor, Tensor] | None = None) -> None:
-        """Fill `y`. Given a `running` mean and variance, use them and record them in `norm.stats`."""
+    def channels_forward(
+        self, norm: ChannelNorm, y: Tensor, report: Report | None = None, running: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        """Fill `y`. With a `report`, first fill `norm.stats` from x; with a `running` mean and var, from them."""
 
-    def grad_sums(
-        self, norm: ChannelNorm, dy: Tensor, dresidual: Tensor | None, dweight: Tensor | None, dbias: Tensor | None
-    ) -> Tensor:
-        """Sums of weight * g and weight * g * x̂, [2, statistics]; g is dy behind the activation."""
+    def channels_backward(
+        self,
+        norm: ChannelNorm,
+        dy: Tensor,
+        gradients: tuple[Tensor | None, ...],
+        frozen: bool,
+        sum_over_ranks: Callable[[Tensor], None] | None,
+    ) -> None:
+        """Fill the gradients of x, weight, bias and residual. `frozen` statistics are constants.
 
-    def grad_input(self, norm: ChannelNorm, dy: Tensor, sums: Tensor | None, dx: Tensor) -> None:
-        """Fill `dx`. Without `sums` the statistics are constants."""
+        `sum_over_ranks` is applied to the sums, [2, statistics], that dx takes from the whole batch.
+        """
 
 
 class _Choice(threading.local):
@@ -135,9 +150,10 @@ def use_backend(name: str) -> Iterator[None]:
 
 def choose(x: Tensor) -> str:
     """The back end for `x`: "triton", "cpu", "reference", or "torch" for torch's own operator."""
-    name = _choice.name or _checked(os.environ.get("FUSEDNORM_BACKEND") or "auto", "FUSEDNORM_BACKEND")
+    name = _choice.name or os.environ.get("FUSEDNORM_BACKEND") or "auto"
     if name == "auto":
         return "cpu" if x.is_cpu else "triton" if x.is_cuda and HAS_TRITON else "torch"
+    _checked(name, "FUSEDNORM_BACKEND")
     if x.is_meta:  # shapes only: there is nothing to serve
         return "torch"
     if name == "cpu" and not x.is_cpu:

@@ -8,6 +8,7 @@ from fusednorm.kernels.cpu.vector import (
     Vector,
     copysign,
     fma,
+    full,
     inlined,
     is_double,
     lane,
@@ -20,8 +21,8 @@ from fusednorm.kernels.cpu.vector import (
 NONE, RELU, SILU, GELU = (ACTIVATIONS.index(name) for name in (None, "relu", "silu", "gelu"))
 # Adding this leaves the nearest integer, plus float32's exponent bias, in the low bits.
 ROUNDER = 1.5 * 2**23 + 127
-LN2_HI = 0.693359375  # short enough that its multiples are exact
-LN2_LO = math.log(2) - LN2_HI
+# Minimax coefficients of (2**r - 1) / r for |r| <= 1/2: 2**r to within 9.2e-8 of itself.
+C1, C2, C3, C4, C5 = 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647291
 LOG2_E, SQRT_HALF, NORMAL_PEAK = 1 / math.log(2), math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 
 
@@ -32,19 +33,18 @@ def _decay(t: Vector) -> Vector:
         for i in range(LANES):
             t = with_lane(t, i, math.exp(lane(t, i)))
         return t
-    vanishes = t < -80  # stop well short of subnormals, which are slow
-    t = where(vanishes, -80, t)
     biased = fma(t, LOG2_E, ROUNDER)
-    k = biased - ROUNDER
-    r = fma(k, -LN2_LO, fma(k, -LN2_HI, t))
-    series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
-    return where(vanishes, 0, fma(fma(fma(series, r, 0.5), r, 1), r, 1) * power_of_two(biased))
+    r = fma(t, LOG2_E, ROUNDER - biased)
+    # Estrin's scheme: these loops wait on the length of the chain, not on the number of operations.
+    square = r * r
+    series = fma(fma(fma(r, C5, C4), square, fma(r, C3, C2)), square, fma(r, C1, 1))
+    return where(t < -80, 0, series * power_of_two(biased))  # stop well short of subnormals, which are slow
 
 
 @inlined
-def _sigmoid(z: Vector) -> Vector:
+def _times_sigmoid(value: Vector, z: Vector) -> Vector:
     decay = _decay(copysign(z, -1))
-    return where(z < 0, decay, 1) / (1 + decay)
+    return where(z < 0, value * decay, value) / (1 + decay)
 
 
 @inlined
@@ -64,13 +64,13 @@ def _normal(z: Vector) -> tuple[Vector, Vector]:
 
 @subroutine
 def _smooth(z: Vector, activation: int) -> Vector:
-    return z * (_sigmoid(z) if activation == SILU else _normal(z)[0])
+    return _times_sigmoid(z, z) if activation == SILU else z * _normal(z)[0]
 
 
 @subroutine
 def _smooth_slope(z: Vector, activation: int) -> Vector:
     if activation == SILU:
-        sigmoid = _sigmoid(z)
+        sigmoid = _times_sigmoid(full(z, 1), z)
         return sigmoid * fma(z, 1 - sigmoid, 1)
     distribution, density = _normal(z)
     return fma(z, density, distribution)

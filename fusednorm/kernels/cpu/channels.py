@@ -1,27 +1,23 @@
-"""Normalisation by channel statistics, forward and backward."""
+"""Kernels that normalise by channel statistics, forward and backward."""
 
 from typing import Any
 
-from torch import Tensor
-
-from fusednorm.kernels import ACTIVATIONS, COUNT, HI, LO, M2, ChannelNorm
-from fusednorm.kernels.cpu.activations import activate, through_activation
-from fusednorm.kernels.cpu.launch import Kernel
-from fusednorm.kernels.cpu.memory import Pointer, load, load_or, prefetch, present, store
-from fusednorm.kernels.cpu.pages import prefer_huge_pages
-from fusednorm.kernels.cpu.partials import finish
-from fusednorm.kernels.cpu.plans import tiling
+from fusednorm.kernels import COUNT, HI, LO, M2
+from fusednorm.kernels.cpu.activations import NONE, activate, through_activation
+from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, store
+from fusednorm.kernels.cpu.plans import Geometry
 from fusednorm.kernels.cpu.strips import Sums, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.tiles import (
     Tile,
-    load_unit,
+    ahead_of,
+    coefficient,
+    fill_column,
     locate,
     new_table,
-    pooled,
+    pool_sums,
     read,
-    store_unit,
+    read_channels,
     strip_at,
-    unit_channels,
     write,
 )
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, inlined, sqrt, subroutine
@@ -31,26 +27,43 @@ ONLY_CENTRE = -1.0  # in place of eps
 
 
 @subroutine
-def _fill(table: Pointer, tile: Tile, stats: Pointer, weight: Pointer, bias: Pointer, sizes: Any, eps: float) -> None:
-    statistics, channels, pool = sizes
-    for unit in range(tile.units):
-        channel, live = unit_channels(tile, unit)
-        slot = tile.sample * channels + channel
-        if eps == ONLY_CENTRE:
-            rstd, channel = full(stats, 1), slot
-        else:
-            count = load_unit(stats, COUNT * statistics, slot, live, pool)
-            rstd = 1 / sqrt(load_unit(stats, M2 * statistics, slot, live, pool) / count + eps)
-        write(table, unit, MEAN_HI, load_unit(stats, HI * statistics, slot, live, pool))
-        write(table, unit, MEAN_LO, load_unit(stats, LO * statistics, slot, live, pool))
-        write(table, unit, RSTD, rstd)
-        write(table, unit, SCALE, rstd * load_unit(weight, 0, channel, live, 1) if present(weight) else rstd)
-        write(table, unit, BIAS, load_unit(bias, 0, channel, live, 1) if present(bias) else full(stats, 0))
+def _fill(table: Pointer, tile: Tile, geometry: Geometry, parameters: Any, sums: Pointer, eps: float) -> None:
+    """The coefficients of the tile's channels. Given `sums`, also the terms that they add to dx."""
+    stats, weight, bias = parameters
+    count, pool = tile.channels, geometry.pool
+    slot, statistics = tile.sample * geometry.channels + tile.channel, geometry.samples * geometry.channels // pool
+    for column, plane in (MEAN_HI, HI), (MEAN_LO, LO), (RSTD, M2), (SCALE, COUNT):
+        fill_column(table, column, stats, plane * statistics, slot, count, pool)
+    if present(sums):
+        fill_column(table, SUM, sums, 0, slot, count, pool)
+        fill_column(table, PRODUCTS, sums, statistics, slot, count, pool)
+    for index in range((count + LANES - 1) // LANES):
+        at, live = (slot if eps == ONLY_CENTRE else tile.channel) + index * LANES, count - index * LANES
+        population = read(table, index, SCALE)
+        rstd = full(stats, 1) if eps == ONLY_CENTRE else 1 / sqrt(read(table, index, RSTD) / population + eps)
+        write(table, index, RSTD, rstd)
+        write(table, index, SCALE, rstd * load(weight, at, live) if present(weight) else rstd)
+        write(table, index, BIAS, load(bias, at, live) if present(bias) else full(stats, 0))
+        if present(sums):
+            share = -1 / population
+            write(table, index, SUM, read(table, index, SUM) * share * rstd)
+            write(table, index, PRODUCTS, read(table, index, PRODUCTS) * share * rstd)
 
 
 @inlined
-def _coefficients(table: Pointer, unit: int) -> tuple[Vector, ...]:
-    return read(table, unit, MEAN_HI), read(table, unit, MEAN_LO), read(table, unit, SCALE), read(table, unit, BIAS)
+def _coefficients(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
+    return (
+        coefficient(table, tile, unit, MEAN_HI),
+        coefficient(table, tile, unit, MEAN_LO),
+        coefficient(table, tile, unit, SCALE),
+        coefficient(table, tile, unit, BIAS),
+    )
+
+
+@inlined
+def _plain(source: Any) -> Any:
+    """`source` with no residual or activation, as constants: the commonest loop then has no tests in it."""
+    return source[0], null(source[1]), NONE, source[3]
 
 
 @inlined
@@ -102,110 +115,70 @@ def _grad_strip(
     )
 
 
-def _record(first: int, last: int, arguments: Any) -> None:
-    stats, mean, variance, channels = arguments[0]
-    for at in range(0, channels, LANES):
-        live = channels - at
-        store(stats, COUNT * channels + at, live, full(stats, 1))
-        store(stats, HI * channels + at, live, load(mean, at, live))
-        store(stats, LO * channels + at, live, full(stats, 0))
-        store(stats, M2 * channels + at, live, load(variance, at, live))
-
-
-def _normalize(first: int, last: int, arguments: Any) -> None:
-    x, stats, weight, bias, residual, y, activation = arguments[0][:7]
-    sizes, geometry, eps = arguments[0][7:10], arguments[0][10:17], arguments[0][17]
-    table = new_table(x)
+def normalize(first: int, last: int, arguments: Any) -> None:
+    call = arguments[0]
+    table, plain = new_table(call.x), call.activation == NONE and not present(call.residual)
     for task in range(first, last):
-        tile = locate(task, geometry)
-        source = (x, residual, activation, tile.ahead)
-        _fill(table, tile, stats, weight, bias, sizes, eps)
+        tile = locate(task, call.geometry)
+        _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias), null(call.stats), call.eps)
         for row in range(0, tile.rows, tile.row_step):
+            source = (call.x, call.residual, call.activation, ahead_of(tile, row))
             for unit in range(tile.units):
-                _normalize_strip(strip_at(tile, row, unit), source, _coefficients(table, unit), y)
+                strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
+                if plain:
+                    _normalize_strip(strip, _plain(source), coefficients, call.y)
+                else:
+                    _normalize_strip(strip, source, coefficients, call.y)
 
 
-def _grad_sums(first: int, last: int, arguments: Any) -> None:
-    x, stats, weight, bias, residual, dy, dresidual, partials, activation, plane = arguments[0][:10]
-    sizes, geometry, eps = arguments[0][10:13], arguments[0][13:20], arguments[0][20]
-    statistics, channels, pool = sizes
-    table, zero = new_table(x), full(x, 0)
+def grad_sums(first: int, last: int, arguments: Any) -> None:
+    call = arguments[0]
+    geometry, partials = call.geometry, call.partials
+    slots = geometry.samples * geometry.channels
+    table, zero = new_table(call.x), full(call.x, 0)
     for task in range(first, last):
         tile = locate(task, geometry)
-        source = (x, residual, activation, tile.ahead)
-        _fill(table, tile, stats, weight, bias, sizes, eps)
+        _fill(table, tile, geometry, (call.stats, call.weight, call.bias), null(call.stats), call.eps)
         for unit in range(tile.units):
             write(table, unit, SUM, zero)
             write(table, unit, PRODUCTS, zero)
         for row in range(0, tile.rows, tile.row_step):
+            source = (call.x, call.residual, call.activation, ahead_of(tile, row))
             for unit in range(tile.units):
-                sums = _sum_strip(strip_at(tile, row, unit), zero, source, _coefficients(table, unit), dy, dresidual)
+                strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
+                if call.activation == NONE:  # a residual then has no part in the sums, and dy is its gradient
+                    sums = _sum_strip(strip, zero, _plain(source), coefficients, call.dy, null(call.dresidual))
+                else:
+                    sums = _sum_strip(strip, zero, source, coefficients, call.dy, call.dresidual)
                 write(table, unit, SUM, read(table, unit, SUM) + sums[0])
                 write(table, unit, PRODUCTS, read(table, unit, PRODUCTS) + sums[1])
-        for unit in range(tile.units):
-            channel, live = unit_channels(tile, unit)
-            at = tile.part * statistics * pool + tile.sample * channels + channel
-            store_unit(partials, at, live, pooled(tile, read(table, unit, SUM)))
-            store_unit(partials, plane + at, live, pooled(tile, read(table, unit, PRODUCTS)) * read(table, unit, RSTD))
+        pool_sums(table, tile, SUM)
+        pool_sums(table, tile, PRODUCTS)
+        for start in range(0, tile.channels, LANES):
+            at, live = tile.part * slots + tile.sample * geometry.channels + tile.channel + start, tile.channels - start
+            products = read_channels(table, tile, start, PRODUCTS) * read_channels(table, tile, start, RSTD)
+            store(partials, at, live, read_channels(table, tile, start, SUM))
+            store(partials, geometry.parts * slots + at, live, products)
 
 
-def _grad_input(first: int, last: int, arguments: Any) -> None:
-    x, stats, weight, bias, residual, dy, dx, sums, activation = arguments[0][:9]
-    sizes, geometry, eps = arguments[0][9:12], arguments[0][12:19], arguments[0][19]
-    statistics, channels, pool = sizes
-    table = new_table(x)
+def grad_input(first: int, last: int, arguments: Any) -> None:
+    call = arguments[0]
+    sums = null(call.sums) if call.frozen else call.sums
+    residual, activation = (null(call.residual), NONE) if call.gated else (call.residual, call.activation)
+    table = new_table(call.x)
     for task in range(first, last):
-        tile = locate(task, geometry)
-        source = (x, residual, activation, tile.ahead)
-        _fill(table, tile, stats, weight, bias, sizes, eps)
-        for unit in range(tile.units if present(sums) else 0):
-            channel, live = unit_channels(tile, unit)
-            slot, rstd = tile.sample * channels + channel, read(table, unit, RSTD)
-            share = -1 / load_unit(stats, COUNT * statistics, slot, live, pool)
-            write(table, unit, SUM, load_unit(sums, 0, slot, live, pool) * share * rstd)
-            write(table, unit, PRODUCTS, load_unit(sums, statistics, slot, live, pool) * share * rstd)
+        tile = locate(task, call.geometry)
+        _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias), sums, call.eps)
         for row in range(0, tile.rows, tile.row_step):
+            source = (call.x, residual, activation, ahead_of(tile, row))
             for unit in range(tile.units):
-                terms = read(table, unit, RSTD), read(table, unit, SUM), read(table, unit, PRODUCTS)
-                _grad_strip(strip_at(tile, row, unit), source, _coefficients(table, unit), dy, dx, sums, terms)
-
-
-_launch_record, _launch_normalize = Kernel(_record), Kernel(_normalize)
-_launch_grad_sums, _launch_grad_input = Kernel(_grad_sums), Kernel(_grad_input)
-
-
-def _launch(kernel: Kernel, norm: ChannelNorm, tensors: tuple[Tensor | None, ...], *integers: int) -> None:
-    x, view, stats, eps, weight, bias, residual, activation = norm
-    tasks, _, geometry = tiling(view)
-    kernel(
-        tasks,
-        x.numel(),
-        (x, stats, weight, bias, residual, *tensors),
-        (ACTIVATIONS.index(activation), *integers, view.slots // view.pool, view.channels, view.pool, *geometry),
-        (ONLY_CENTRE if eps is None else eps,),
-    )
-
-
-def normalize(norm: ChannelNorm, y: Tensor, running: tuple[Tensor, Tensor] | None = None) -> None:
-    if running is not None:
-        _launch_record(1, 0, (norm.stats, *running), (norm.view.channels,))
-    prefer_huge_pages(y)
-    _launch(_launch_normalize, norm, (y,))
-
-
-def grad_sums(
-    norm: ChannelNorm, dy: Tensor, dresidual: Tensor | None, dweight: Tensor | None, dbias: Tensor | None
-) -> Tensor:
-    view = norm.view
-    parts = tiling(view).parts
-    partials = norm.stats.new_empty(2, parts, view.samples, view.channels)
-    sums = norm.stats.new_empty(2, view.slots // view.pool)
-    prefer_huge_pages(dresidual)
-    _launch(_launch_grad_sums, norm, (dy, dresidual, partials), parts * view.slots)
-    finish(partials, dweight, dbias, norm.weight, sums, view.pool)
-    return sums
-
-
-def grad_input(norm: ChannelNorm, dy: Tensor, sums: Tensor | None, dx: Tensor) -> None:
-    prefer_huge_pages(dx)
-    _launch(_launch_grad_input, norm, (dy, dx, sums))
+                strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
+                terms = (
+                    coefficient(table, tile, unit, RSTD),
+                    coefficient(table, tile, unit, SUM),
+                    coefficient(table, tile, unit, PRODUCTS),
+                )
+                if activation == NONE and present(sums):
+                    _grad_strip(strip, _plain(source), coefficients, call.g, call.dx, sums, terms)
+                else:
+                    _grad_strip(strip, source, coefficients, call.g, call.dx, sums, terms)

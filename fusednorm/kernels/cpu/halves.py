@@ -41,18 +41,21 @@ def narrow(context: Any, builder: Any, value: Any, storage: str) -> Any:
         return _resize(builder, value, ir.VectorType(STORAGE[storage], LANES))
     value = _resize(builder, value, FLOATS)
     if storage == "bfloat16":
-        bits = _round_off(builder, builder.bitcast(value, INTS), 16)
         is_nan = builder.fcmp_unordered("uno", value, value)
-        return builder.trunc(builder.select(is_nan, _ints(builder, 0x7FC0), bits), SHORTS)
+        bits = builder.select(is_nan, _ints(builder, 0x7FC00000), _rounding(builder, builder.bitcast(value, INTS), 16))
+        # One shuffle picks the upper halves, where a shift and a truncation would take three times the work.
+        pairs = builder.bitcast(bits, ir.VectorType(SHORTS.element, 2 * LANES))
+        return builder.shuffle_vector(pairs, pairs, ir.Constant(INTS, list(range(1, 2 * LANES, 2))))
     if storage == "float16" and _converts_float16(context):
         return builder.bitcast(builder.fptrunc(value, HALVES), SHORTS)
     return _narrow_float16(builder, value) if storage == "float16" else value
 
 
-def _round_off(builder: Any, bits: Any, dropped: int) -> Any:
+def _rounding(builder: Any, bits: Any, dropped: int) -> Any:
+    """`bits`, changed so that dropping the lowest ones rounds."""
     odd = builder.and_(builder.lshr(bits, _ints(builder, dropped)), _ints(builder, 1))
     below_half = _ints(builder, (1 << dropped - 1) - 1)
-    return builder.lshr(builder.add(builder.add(bits, below_half), odd), _ints(builder, dropped))
+    return builder.add(builder.add(bits, below_half), odd)
 
 
 def _widen_float16(builder: Any, raw: Any) -> Any:
@@ -73,7 +76,7 @@ def _narrow_float16(builder: Any, value: Any) -> Any:
     # Adding 0.5 leaves a subnormal's bits, rounded, at the bottom of the mantissa.
     aligned = builder.fadd(builder.bitcast(magnitude, FLOATS), broadcast(builder, ir.FloatType()(0.5)))
     half = builder.sub(builder.bitcast(aligned, INTS), _ints(builder, 126 << 23))
-    normal = _round_off(builder, builder.sub(magnitude, _ints(builder, 112 << 23)), 13)
+    normal = builder.lshr(_rounding(builder, builder.sub(magnitude, _ints(builder, 112 << 23)), 13), _ints(builder, 13))
     infinity, nan = _ints(builder, 0x7C00), _ints(builder, 0x7E00)
     for start, result in (113 << 23, normal), (143 << 23, infinity), (0x7F800001, nan):
         half = builder.select(builder.icmp_unsigned(">=", magnitude, _ints(builder, start)), result, half)

@@ -1,9 +1,8 @@
-"""Compiles a kernel for each mix of dtypes, and runs its tasks on torch's OpenMP threads.
+"""Compiles kernels for each mix of dtypes, and runs several of them in one native call.
 
-A kernel is `fn(first, last, arguments)`: it runs tasks [first, last), and `arguments[0]` is the
-tuple of its pointers and then its numbers. Tasks are cut by shape alone, so any number of threads
-gives the same bits. One build serves serial and threaded launches, and borrowing torch's threads
-spares a second pool that would compete with them for the cores.
+A kernel is `fn(first, last, arguments)`: it runs tasks [first, last), and `arguments[0]` is a named
+tuple of pointers and then numbers. Tasks are cut by shape alone, so any number of threads gives the
+same bits. Only dtypes make a new build: options are tested at run time, which costs next to nothing.
 """
 
 import ctypes
@@ -14,122 +13,145 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
-from llvmlite import ir
 from numba import cfunc, types
 
-from fusednorm.kernels.cpu.memory import PointerType
-from fusednorm.kernels.cpu.vector import I32, Lowering, primitive
+from fusednorm.kernels.cpu import team
+from fusednorm.kernels.cpu.memory import Pointer, PointerType
 
 # Below this many elements, waking the threads costs more than they save.
 SERIAL_BELOW = 32768
+# With fewer slabs than this for each thread, some threads would stand idle at the end.
+FEWEST_SLABS = 4
 
+Kernel = Callable[[int, int, Any], None]
 _SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
-_KernelCall = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
-_TEAM_HEADER = struct.Struct("4q")
-_forked = False
+_OPENMP = ctypes.CDLL(torch._C.__file__)
+_TEAM_CALLS = [
+    ctypes.cast(getattr(_OPENMP, name, 0), ctypes.c_void_p).value or 0
+    for name in ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
+]
+_parallel = getattr(_OPENMP, "GOMP_parallel", None)  # None where torch has no GNU-style OpenMP
+if _parallel is not None:
+    _parallel.argtypes, _parallel.restype = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint], None
 
 
 def _after_fork() -> None:
     # The parent's OpenMP threads do not exist in a child, and waiting for them would hang.
-    global _forked
-    _forked = True
+    global _parallel
+    _parallel = None
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _compile(function: Any, signature: Any, variant: str) -> Any:
-    # Numba keys its disk cache on the function's own file alone, and processes that add different
-    # signatures to one entry can swap them. A name per variant and per source tree avoids both.
-    named = FunctionType(function.__code__, function.__globals__)
-    named.__qualname__ = f"{function.__name__}_{variant}_{_SOURCES[:8]}"
-    try:
-        return cfunc(signature, cache=True, error_model="numpy")(named)
-    except RuntimeError as error:
-        if "no locator available" not in str(error):
-            raise
-        return cfunc(signature, error_model="numpy")(named)  # nowhere to write the cache
+def in_double(kernel: Any) -> Any:
+    """Marks a kernel that computes in float64, whatever its tensors hold."""
+    kernel.double = True
+    return kernel
 
 
-@primitive
-def _ask(typing: Any, address: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.call(builder.inttoptr(args[0], ir.FunctionType(I32, []).as_pointer()), [])
-
-    return types.int32(address), emit
+# Compiled code lives only as long as these objects.
+_builds: dict[tuple[Any, str], Any] = {}
 
 
-@primitive
-def _run_tasks(typing: Any, header: Any, first: Any, last: Any) -> Lowering:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        operands = [args[1], args[2], builder.gep(args[0], [I32(_TEAM_HEADER.size // 8)])]
-        kernel = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-        builder.call(builder.inttoptr(builder.load(args[0]), kernel.as_pointer()), operands)
+def _compile(function: Any, signature: Any, variant: str) -> int:
+    """The address of the machine code."""
+    if (build := _builds.get((function, variant))) is None:
+        # Numba keys its disk cache on the function's own file alone, and processes that add different
+        # signatures to one entry can swap them. A name per variant and per source tree avoids both.
+        named = FunctionType(function.__code__, function.__globals__)
+        named.__qualname__ = f"{function.__name__}_{variant}_{_SOURCES[:8]}"
+        try:
+            build = cfunc(signature, cache=True, error_model="numpy")(named)
+        except RuntimeError as error:
+            if "no locator available" not in str(error):
+                raise
+            build = cfunc(signature, error_model="numpy")(named)  # nowhere to write the cache
+    return int(_builds.setdefault((function, variant), build).address)
 
-    return types.void(header, first, last), emit
+
+def _number_type(annotation: Any) -> Any:
+    if annotation in (int, float):
+        return types.int64 if annotation is int else types.float64
+    return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
 
 
-def _share(header: Any) -> None:
-    tasks, thread, threads = header[1], _ask(header[2]), _ask(header[3])
-    _run_tasks(header, tasks * thread // threads, tasks * (thread + 1) // threads)
+def _build(kernel: Kernel, record: Any, dtypes: tuple[torch.dtype | None, ...]) -> int:
+    """Pointers that the kernel does not name stay untyped, so their dtypes make no new build."""
+    element = types.float64 if dtypes[0] is torch.float64 else types.float32
+    # An absent tensor takes the dtype that it is most likely to have when present.
+    absent = str(dtypes[0]).removeprefix("torch.")
+    if hasattr(kernel, "double"):
+        absent, element = element.name, types.float64
+    storage = {
+        name: absent if dtype is None else str(dtype).removeprefix("torch.")
+        for name, dtype in zip(record._fields, dtypes, strict=False)
+        if name in kernel.__code__.co_names
+    }
+    members = [
+        PointerType(storage[name], element)
+        if name in storage
+        else types.int64
+        if kind is Pointer
+        else _number_type(kind)
+        for name, kind in get_type_hints(record).items()
+    ]
+    signature = types.void(types.int64, types.int64, types.CPointer(types.NamedTuple(members, record)))
+    variant = "".join(name[0] + name[-2:] for name in (element.name, *storage.values()))
+    return _compile(kernel, signature, f"{record.__name__}_{variant}")
 
 
 @cache
-def _team() -> Callable[[int, int, bytes, int], None] | None:
-    """A function that runs a kernel on every thread; None where torch has no GNU-style OpenMP."""
-    runtime = ctypes.CDLL(torch._C.__file__)
-    if not hasattr(runtime, "GOMP_parallel"):
-        return None
-    parallel = runtime.GOMP_parallel
-    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint], None
-    queries = [ctypes.cast(f, ctypes.c_void_p).value for f in (runtime.omp_get_thread_num, runtime.omp_get_num_threads)]
-    share = _compile(_share, types.void(types.CPointer(types.int64)), "team")
-
-    def run(kernel: int, tasks: int, arguments: bytes, threads: int) -> None:
-        parallel(share.address, _TEAM_HEADER.pack(kernel, tasks, *queries) + arguments, threads, 0)
-
-    return run
+def _worker() -> tuple[int, Callable[[bytes], None]]:
+    address = _compile(team.work, types.void(types.CPointer(types.int64)), "team")
+    return address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
-class Kernel:
-    """Computes in the precision of its first tensor, or in float64 if `double`.
+class Pipeline:
+    """Kernels that run in order on one `record` of arguments, in the precision of its first tensor.
 
-    Only dtypes make a new build. Options are tested at run time, which costs next to nothing.
+    The first `together` kernels run slab by slab where they can, so that each finds in cache what the last
+    one read. A slab is an equal share of each kernel's tasks that needs nothing from the other shares.
     """
 
-    def __init__(self, function: Callable[..., None], double: bool = False) -> None:
-        self.function, self.double = function, double
-        self.variants: dict[tuple[torch.dtype, ...], tuple[Any, Any, Any]] = {}
+    def __init__(self, record: Any, *kernels: Kernel, together: int = 1) -> None:
+        self.record, self.kernels, self.together = record, kernels, together
+        codes = [
+            "Q" if kind is Pointer else "d" if kind is float else "q" * len(getattr(kind, "_fields", "1"))
+            for kind in get_type_hints(record).values()
+        ]
+        fixed_bytes = 8 * (team.KERNELS - team.THREAD_NUMBER + len(kernels))
+        self.pack = struct.Struct(f"Qq{fixed_bytes}s{len(kernels)}q{''.join(codes)}").pack
+        self.variants: dict[tuple[torch.dtype | None, ...], bytes] = {}
 
-    def _build(self, dtypes: tuple[torch.dtype, ...], integers: int, floats: int) -> tuple[Any, Any, Any]:
-        element = types.float64 if self.double or dtypes[0] is torch.float64 else types.float32
-        names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
-        members = [PointerType(name, element) for name in names] + [types.int64] * integers + [types.float64] * floats
-        signature = types.void(types.int64, types.int64, types.CPointer(types.Tuple(members)))
-        compiled = _compile(self.function, signature, "".join(name[0] + name[-2:] for name in names))
-        pack = struct.Struct(f"{len(dtypes)}Q{integers}q{floats}d").pack
-        return self.variants.setdefault(dtypes, (compiled, _KernelCall(compiled.address), pack))
+    def _prepare(self, dtypes: tuple[torch.dtype | None, ...]) -> bytes:
+        """The words of a job that only the dtypes change."""
+        words = [
+            *_TEAM_CALLS,
+            self.together,
+            len(self.kernels),
+            *(_build(k, self.record, dtypes) for k in self.kernels),
+        ]
+        return self.variants.setdefault(dtypes, struct.pack(f"{len(words)}Q", *words))
 
     def __call__(
-        self,
-        tasks: int,
-        elements: int,
-        tensors: tuple[Any, ...],
-        integers: tuple[int, ...],
-        floats: tuple[float, ...] = (),
+        self, tasks: tuple[int, ...], slabs: int, elements: int, tensors: tuple[Any, ...], numbers: tuple[float, ...]
     ) -> None:
-        """Run `tasks` tasks over about `elements` values. None is a null pointer, typed like the first tensor."""
-        absent = tensors[0].dtype
-        key = tuple([absent if t is None else t.dtype for t in tensors])
-        compiled, serial, pack = self.variants.get(key) or self._build(key, len(integers), len(floats))
-        arguments = pack(*[0 if t is None else t.data_ptr() for t in tensors], *integers, *floats)
-        threads = 1 if elements < SERIAL_BELOW or tasks < 2 or _forked else torch.get_num_threads()
-        if threads > 1 and (team := _team()):
-            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            team(compiled.address, tasks, arguments, threads)
-        else:
-            serial(0, tasks, arguments)
+        """Run each kernel's tasks, over about `elements` values. A tensor that is None is a null pointer."""
+        dtypes, pointers = [], []
+        for tensor in tensors:
+            dtypes.append(None if tensor is None else tensor.dtype)
+            pointers.append(0 if tensor is None else tensor.data_ptr())
+        fixed = self.variants.get(tuple(dtypes)) or self._prepare(tuple(dtypes))
+        address, work = _worker()
+        if elements < SERIAL_BELOW or _parallel is None or (threads := torch.get_num_threads()) == 1:
+            work(self.pack(0, slabs, fixed, *tasks, *pointers, *numbers))
+            return
+        claims = (ctypes.c_int64 * (threads * team.CLAIMS_PER_THREAD))()
+        slabs = slabs if slabs >= FEWEST_SLABS * threads else 0
+        # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
+        _parallel(address, self.pack(ctypes.addressof(claims), slabs, fixed, *tasks, *pointers, *numbers), threads, 0)

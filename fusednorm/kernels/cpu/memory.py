@@ -1,10 +1,10 @@
 """Typed pointers into tensors, and vector loads and stores that convert to and from half types.
 
-`live` is the number of lanes that touch memory; 16 or more means all of them.
+`live` is the number of lanes that touch memory; LANES or more means all of them.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -14,7 +14,9 @@ from numba.extending import models, register_model
 from fusednorm.kernels.cpu.halves import STORAGE, narrow, widen
 from fusednorm.kernels.cpu.vector import I32, LANES, Lowering, VectorType, broadcast, call, lanes_of, primitive
 
-Pointer: TypeAlias = Any  # exists only in compiled code
+
+class Pointer:
+    """Stands for a `PointerType` in annotations; its values exist only in compiled code."""
 
 
 class PointerType(types.Type):
@@ -55,7 +57,7 @@ def _access(
 
 @primitive
 def load_or(typing: Any, pointer: Any, index: Any, live: Any, fill: Any) -> Lowering:
-    """Sixteen values from `index` on, with `fill` in the lanes that are not live."""
+    """A vector of values from `index` on, with `fill` in the lanes that are not live."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def widened(raw: Any) -> Any:
@@ -73,7 +75,7 @@ def load_or(typing: Any, pointer: Any, index: Any, live: Any, fill: Any) -> Lowe
 
 @primitive
 def load(typing: Any, pointer: Any, index: Any, live: Any) -> Lowering:
-    """Sixteen values from `index` on, with 0 in the lanes that are not live."""
+    """A vector of values from `index` on, with 0 in the lanes that are not live."""
     vector = VectorType(pointer.element)
     _, emit_load = load_or._defn(typing, pointer, index, live, vector)
 
@@ -136,12 +138,18 @@ def present(typing: Any, pointer: Any) -> Lowering:
 
 
 @primitive
+def null(typing: Any, like: Any) -> Lowering:
+    return like(like), lambda context, *_: context.get_constant_null(like)
+
+
+@primitive
 def prefetch(typing: Any, pointer: Any, index: Any) -> Lowering:
     """Start a read into the second-level cache; harmless at any address."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        for line in range(0, LANES * context.get_abi_sizeof(STORAGE[pointer.storage]), 64):
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(address, [I32(line)]), I32(0), I32(2), I32(1))
 
     return types.void(pointer, types.int64), emit
 

@@ -1,7 +1,7 @@
 """Huge pages for large outputs.
 
-glibc maps every block of 32 MiB or more afresh, and faulting it in 4 KiB at a time takes several
-times as long as the kernel that fills it.
+glibc hands large blocks back to the system when they are freed, and faulting one in again 4 KiB at a
+time takes several times as long as the kernel that fills it.
 """
 
 import ctypes
@@ -9,13 +9,15 @@ import mmap
 
 from torch import Tensor
 
-ALWAYS_MAPPED_BYTES = 32 * 2**20
+FEWEST_BYTES = 4 * 2**20  # enough to hold a whole huge page wherever it starts; NumPy draws the same line
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
+if _ADVICE is not None:
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def prefer_huge_pages(*outputs: Tensor | None) -> None:
     for output in outputs:
-        if output is not None and output.nbytes >= ALWAYS_MAPPED_BYTES and _ADVICE is not None:
+        if output is not None and output.nbytes >= FEWEST_BYTES and _ADVICE is not None:
             skipped = -output.data_ptr() % mmap.PAGESIZE
-            start, length = ctypes.c_void_p(output.data_ptr() + skipped), ctypes.c_size_t(output.nbytes - skipped)
-            ctypes.CDLL(None).madvise(start, length, _ADVICE)
+            _madvise(output.data_ptr() + skipped, output.nbytes - skipped, _ADVICE)

@@ -1,57 +1,55 @@
-"""Adds up the tasks' partial gradient sums, in float64 and in a fixed order."""
+"""Adds up the tasks' partial gradient sums, in float64 and in a fixed order.
+
+Partials are sums of g and of g * x̂, [2, parts, samples, channels].
+"""
 
 from typing import Any
 
-from torch import Tensor
-
-from fusednorm.kernels.cpu.launch import Kernel
-from fusednorm.kernels.cpu.memory import Pointer, present, store
-from fusednorm.kernels.cpu.plans import cdiv
-from fusednorm.kernels.cpu.tiles import load_strided
-from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, subroutine
+from fusednorm.kernels.cpu.launch import in_double
+from fusednorm.kernels.cpu.memory import Pointer, load, load_or, present, store
+from fusednorm.kernels.cpu.tiles import bundle_at
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined
 
 
-@subroutine
-def _column_sum(partials: Pointer, at: int, rows: int, stride: int, step: int, live: int) -> Vector:
-    total = full(partials, 0)
+@inlined
+def _column_sums(partials: Pointer, at: int, rows: int, stride: int, live: int) -> tuple[Vector, Vector]:
+    total = products = full(partials, 0)
     for row in range(rows):
-        total += load_strided(partials, at + row * stride, step, live)
-    return total
+        total += load(partials, at + row * stride, live)
+        products += load(partials, at + (rows + row) * stride, live)
+    return total, products
 
 
-def _finish(first: int, last: int, arguments: Any) -> None:
-    partials, dweight, dbias, weight, sums, parts, samples, channels, pool = arguments[0]
-    slots, groups = samples * channels, channels // pool
-    plane = parts * slots
+@in_double
+def parameter_sums(first: int, last: int, arguments: Any) -> None:
+    """A task is one vector of `width` parameters, each with `terms` partial sums."""
+    call = arguments[0]
     for at in range(first * LANES, last * LANES, LANES):
-        live = channels - at
-        if present(dbias):
-            store(dbias, at, live, _column_sum(partials, at, parts * samples, channels, 1, live))
-        if present(dweight):
-            store(dweight, at, live, _column_sum(partials, plane + at, parts * samples, channels, 1, live))
-        live = groups - at
-        for sample in range(samples if present(sums) and live > 0 else 0):
-            for which in range(2):
-                total = full(partials, 0)
-                for channel in range(at * pool, at * pool + pool):
-                    start = which * plane + sample * channels + channel
-                    scale = load_strided(weight, channel, pool, live) if present(weight) else full(partials, 1)
-                    total = fma(scale, _column_sum(partials, start, parts, slots, pool, live), total)
-                store(sums, (which * samples + sample) * groups + at, live, total)
+        live = call.width - at
+        total, products = _column_sums(call.partials, at, call.terms, call.width, live)
+        if present(call.dbias):
+            store(call.dbias, at, live, total)
+        if present(call.dweight):
+            store(call.dweight, at, live, products)
 
 
-_launch_finish = Kernel(_finish, double=True)
-
-
-def finish(
-    partials: Tensor,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-    weight: Tensor | None = None,
-    sums: Tensor | None = None,
-    pool: int = 1,
-) -> None:
-    """From sums of g and g * x̂, [2, parts, samples, channels], to totals by channel and by statistic."""
-    _, parts, samples, channels = partials.shape
-    tensors = (partials, dweight, dbias, weight, sums)
-    _launch_finish(cdiv(channels, LANES), partials.numel(), tensors, (parts, samples, channels, pool))
+@in_double
+def statistic_sums(first: int, last: int, arguments: Any) -> None:
+    """Weighted totals for each statistic. Lanes are statistics, or the channels of one group."""
+    call = arguments[0]
+    partials, geometry = call.partials, call.geometry
+    slots, pool = geometry.samples * geometry.channels, geometry.pool
+    step, one = LANES if pool == 1 else 1, full(partials, 1)
+    for task in range(first, last):
+        at, end = bundle_at(task, geometry)
+        while at < end:
+            live = min(step, end - at)
+            total = products = full(partials, 0)
+            for member in range(0, pool, LANES):
+                slot, lanes = at * pool + member, max(pool, live) - member
+                scale = load_or(call.weight, slot % geometry.channels, lanes, one) if present(call.weight) else one
+                sums = _column_sums(partials, slot, geometry.parts, slots, lanes)
+                total, products = fma(scale, sums[0], total), fma(scale, sums[1], products)
+            store(call.sums, at, live, total if pool == 1 else across(total))
+            store(call.sums, slots // pool + at, live, products if pool == 1 else across(products))
+            at += step

@@ -1,21 +1,55 @@
 """LayerNorm and RMSNorm over contiguous rows. A row is read again from cache, not from memory."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fusednorm.kernels import RowNorm
-from fusednorm.kernels.cpu.launch import Kernel
-from fusednorm.kernels.cpu.memory import Pointer, load, load_or, prefetch, present, put, splat, store
+from fusednorm.kernels.cpu.launch import Pipeline
+from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, put, splat, store
 from fusednorm.kernels.cpu.pages import prefer_huge_pages
-from fusednorm.kernels.cpu.partials import finish
-from fusednorm.kernels.cpu.plans import SPAN, cdiv, rows_per_block, sums_by_columns
+from fusednorm.kernels.cpu.partials import parameter_sums
+from fusednorm.kernels.cpu.plans import AHEAD, SPAN, cdiv, row_blocks
 from fusednorm.kernels.cpu.strips import Sums, along, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, lane
 from fusednorm.kernels.cpu.welford import centre, centred_sums, finite_or_zero, is_off_centre, second_moment
 
 COLUMN_BLOCK = 512
+
+
+class RowsForward(NamedTuple):
+    source: Pointer  # what is normalised: x, or its sum with the residual
+    x: Pointer
+    residual: Pointer
+    weight: Pointer
+    bias: Pointer
+    y: Pointer
+    stats: Pointer
+    center: int
+    width: int
+    eps: float
+    weight_offset: float
+
+
+class RowsBackward(NamedTuple):
+    x: Pointer
+    dy: Pointer
+    dtotal: Pointer
+    weight: Pointer
+    stats: Pointer
+    partials: Pointer
+    dx: Pointer
+    dresidual: Pointer
+    dweight: Pointer
+    dbias: Pointer
+    center: int
+    rows: int
+    width: int
+    block_rows: int
+    terms: int  # rows of partial sums
+    by_blocks: int  # whether blocks of rows fill the partial sums as they go
+    weight_offset: float
 
 
 @inlined
@@ -38,7 +72,7 @@ def _standardized(x: Pointer, at: int, live: int, saved: Any) -> Vector:
 
 @inlined
 def _ahead(width: int) -> int:
-    return max(width, 1024) if width <= 4 * SPAN else 1024
+    return max(width, AHEAD) if width <= 4 * SPAN else AHEAD
 
 
 @inlined
@@ -68,8 +102,8 @@ _centred_row = _summed_over_row(centred_sums)
 
 @over_strip
 def _add(at: int, live: int, x: Pointer, residual: Pointer, total: Pointer) -> None:
-    prefetch(x, at + 1024)
-    prefetch(residual, at + 1024)
+    prefetch(x, at + AHEAD)
+    prefetch(residual, at + AHEAD)
     store(total, at, live, load(x, at, live) + load(residual, at, live))
 
 
@@ -83,30 +117,37 @@ def _write_row(at: int, live: int, start: int, x: Pointer, saved: Any, affine: A
 
 
 def _forward(first: int, last: int, arguments: Any) -> None:
-    source, x, residual, weight, bias, y, stats, center, width, eps, weight_offset = arguments[0]
-    zero, share, offset = full(stats, 0), full(stats, 1 / width), full(stats, weight_offset)
-    sample = min(width, LANES)
-    for row in range(first, last):
-        start, hi = row * width, zero
-        if present(residual):
-            _add(along(start, width), x, residual, source)
-        if center:
-            pivot = finite_or_zero(splat(source, start))
-            hi = centre(pivot, across(load_or(source, start, sample, pivot) - pivot) * (1 / sample))
-        for attempt in range(2):
-            total, squares = _centred_row(start, width, zero, source, hi, 1024)
-            if attempt or not (center and is_off_centre(total, squares, share)):
-                break
-            hi = centre(hi, total * share)
-        total = total if center else zero
-        lo = total * share
-        variance = lane(fma(second_moment(squares, total, lo), share, eps), 0)
-        rstd = full(stats, lane(full(stats, 1), 0) / math.sqrt(variance))
-        put(stats, 3 * row if center else row, rstd)
-        if center:
-            put(stats, 3 * row + 1, hi)
-            put(stats, 3 * row + 2, lo)
-        _write_row(along(start, width), start, source, (rstd, hi, lo), (weight, offset, bias), y, _ahead(width))
+    call = arguments[0]
+    source, stats, center, width = call.source, call.stats, call.center, call.width
+    zero, share, offset = full(stats, 0), full(stats, 1 / width), full(stats, call.weight_offset)
+    sample, batch = min(width, LANES), max(1, AHEAD // width)
+    affine = (call.weight, offset, call.bias)
+    # Narrow rows take each step in batches, as one row's steps would wait on each other.
+    for start in range(first, last, batch):
+        end = min(start + batch, last)
+        if present(call.residual):
+            _add(along(start * width, (end - start) * width), call.x, call.residual, source)
+        for row in range(start, end if center else start):
+            pivot = finite_or_zero(splat(source, row * width))
+            shift = across(load_or(source, row * width, sample, pivot) - pivot) * (1 / sample)
+            put(stats, 3 * row + 1, centre(pivot, shift))
+        for row in range(start, end):
+            hi = splat(stats, 3 * row + 1) if center else zero
+            for attempt in range(2):
+                total, squares = _centred_row(row * width, width, zero, source, hi, AHEAD)
+                if attempt or not (center and is_off_centre(total, squares, share)):
+                    break
+                hi = centre(hi, total * share)
+            total = total if center else zero
+            lo = total * share
+            variance = lane(fma(second_moment(squares, total, lo), share, call.eps), 0)
+            put(stats, 3 * row if center else row, full(stats, lane(full(stats, 1), 0) / math.sqrt(variance)))
+            if center:
+                put(stats, 3 * row + 1, hi)
+                put(stats, 3 * row + 2, lo)
+        for row in range(start, end):
+            saved = _saved(stats, row, center)
+            _write_row(along(row * width, width), row * width, source, saved, affine, call.y, _ahead(width))
 
 
 @inlined
@@ -153,18 +194,19 @@ def _write_gradient(
 
 
 def _backward(first: int, last: int, arguments: Any) -> None:
-    x, dy, dtotal, weight, dx, dresidual, stats, partials = arguments[0][:8]
-    center, rows, width, block_rows, plane, weight_offset = arguments[0][8:]
-    zero, share, offset = full(stats, 0), full(stats, -1 / width), full(stats, weight_offset)
+    call = arguments[0]
+    stats, center, width, block_rows = call.stats, call.center, call.width, call.block_rows
+    partials, plane = call.partials if call.by_blocks else null(call.partials), call.terms * width
+    zero, share, offset = full(stats, 0), full(stats, -1 / width), full(stats, call.weight_offset)
     for block in range(first, last):
         if present(partials):
             _clear(along(block * width, width), partials, plane)
-        for index in range(block * block_rows, min(rows, (block + 1) * block_rows)):
-            row = (x, dy, weight, offset, index * width, _saved(stats, index, center), _ahead(width))
+        for index in range(block * block_rows, min(call.rows, (block + 1) * block_rows)):
+            row = (call.x, call.dy, call.weight, offset, index * width, _saved(stats, index, center), _ahead(width))
             total, products = _gradient_row(index * width, width, zero, row, partials, block * width, plane)
-            if present(dx):
+            if present(call.dx):
                 terms = total * share if center else zero, products * share
-                _write_gradient(along(index * width, width), row, terms, dtotal, dx, dresidual)
+                _write_gradient(along(index * width, width), row, terms, call.dtotal, call.dx, call.dresidual)
 
 
 @over_strip
@@ -178,15 +220,19 @@ def _add_row(
 
 
 def _column_sums(first: int, last: int, arguments: Any) -> None:
-    x, dy, stats, partials, center, rows, width = arguments[0]
+    call = arguments[0]
+    partials, width = call.partials, call.width
     for block in range(first, last):
         columns = along(block * COLUMN_BLOCK, min(COLUMN_BLOCK, width - block * COLUMN_BLOCK))
         _clear(columns, partials, width)
-        for row in range(rows):
-            _add_row(columns, row * width, width, x, dy, _saved(stats, row, center), partials)
+        for row in range(call.rows):
+            _add_row(columns, row * width, width, call.x, call.dy, _saved(call.stats, row, call.center), partials)
 
 
-_launch_forward, _launch_backward, _launch_column_sums = Kernel(_forward), Kernel(_backward), Kernel(_column_sums)
+_launch_forward = Pipeline(RowsForward, _forward)
+_launch_dx = Pipeline(RowsBackward, _backward)
+_launch_backward = Pipeline(RowsBackward, _backward, parameter_sums)
+_launch_column_sums = Pipeline(RowsBackward, _column_sums, parameter_sums)
 
 
 def rows_forward(
@@ -197,7 +243,7 @@ def rows_forward(
     width = x.numel() // rows
     tensors = (x if total is None else total, x, residual, weight, bias, y, stats)
     prefer_huge_pages(y, total)
-    _launch_forward(rows, rows * width, tensors, (center, width), (eps, weight_offset))
+    _launch_forward((rows,), 0, rows * width, tensors, (center, width, eps, weight_offset))
 
 
 def rows_backward(
@@ -210,20 +256,19 @@ def rows_backward(
     dbias: Tensor | None,
 ) -> None:
     x, center, weight, weight_offset, stats = norm
-    rows = stats.shape[0]
-    width = x.numel() // rows
-    size = rows * width
+    size, rows = x.numel(), stats.shape[0]
+    width = size // rows
     wants_sums = dweight is not None or dbias is not None
-    sums_here = wants_sums and not sums_by_columns(rows, width)
-    block_rows = rows_per_block(rows) if sums_here else 1
-    blocks = cdiv(rows, block_rows)
-    partials = stats.new_empty(2, blocks if sums_here else 1, 1, width) if wants_sums else stats
-    if sums_here or dx is not None:
-        prefer_huge_pages(dx, dresidual)
-        tensors = (x, dy, dtotal, weight, dx, dresidual, stats, partials if sums_here else None)
-        integers = (center, rows, width, block_rows, blocks * width)
-        _launch_backward(blocks, size, tensors, integers, (weight_offset,))
+    blocks = row_blocks(rows, width) if wants_sums else None
+    block_rows, terms = blocks or (1, 1)
+    partials = stats.new_empty(2, terms, width) if wants_sums else stats
+    tensors = (x, dy, dtotal, weight, stats, partials, dx, dresidual, dweight, dbias)
+    numbers = (center, rows, width, block_rows, terms, blocks is not None, weight_offset)
+    prefer_huge_pages(dx, dresidual)
+    if blocks:
+        _launch_backward((terms, cdiv(width, LANES)), 0, size, tensors, numbers)
+        return
+    if dx is not None:
+        _launch_dx((rows,), 0, size, tensors, numbers)
     if wants_sums:
-        if not sums_here:
-            _launch_column_sums(cdiv(width, COLUMN_BLOCK), size, (x, dy, stats, partials), (center, rows, width))
-        finish(partials, dweight, dbias)
+        _launch_column_sums((cdiv(width, COLUMN_BLOCK), cdiv(width, LANES)), 0, size, tensors, numbers)

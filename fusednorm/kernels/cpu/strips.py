@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fusednorm.kernels.cpu.plans import RUN
-from fusednorm.kernels.cpu.vector import LANES, Vector, inlined
+from fusednorm.kernels.cpu.vector import LANE_BITS, LANES, Vector, inlined
 
 Sums = tuple[Vector, Vector]
 
@@ -28,14 +28,16 @@ class Strip(NamedTuple):
 @inlined
 def along(offset: int, length: int) -> Strip:
     live = length & (LANES - 1)
-    return Strip(offset, length >> 4, RUN, RUN * LANES, LANES, offset + length - live, min(live, 1), live)
+    return Strip(offset, length >> LANE_BITS, RUN, RUN * LANES, LANES, offset + length - live, min(live, 1), live)
 
 
 @inlined
 def down(offset: int, width: int, rows: int, stride: int) -> Strip:
     """A few short rows, taken one column of vectors at a time."""
     live = width & (LANES - 1)
-    return Strip(offset, (width >> 4) * rows, rows, LANES, stride, offset + width - live, rows if live else 0, live)
+    return Strip(
+        offset, (width >> LANE_BITS) * rows, rows, LANES, stride, offset + width - live, rows if live else 0, live
+    )
 
 
 def summed_over_strip(step: Callable[..., Sums]) -> Any:

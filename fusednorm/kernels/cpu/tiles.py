@@ -5,15 +5,16 @@ rows. Otherwise it is part of one channel, whose lanes are pooled afterwards. Wh
 strip needs about its channels waits in a table on the stack.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusednorm.kernels.cpu.memory import Pointer, load, put, splat, stack_allocator, store
-from fusednorm.kernels.cpu.plans import MOST_UNITS
+from fusednorm.kernels.cpu.plans import AHEAD, MOST_UNITS, Geometry
 from fusednorm.kernels.cpu.strips import Strip, along, down
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, full, inlined, lane, subroutine, with_lane
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, inlined, subroutine
 
-TABLE_COLUMNS = 8
-new_table = stack_allocator(MOST_UNITS * TABLE_COLUMNS * LANES)
+TABLE_COLUMNS = 7
+COLUMN = (MOST_UNITS + 1) * LANES  # one vector to spare, for stores that start between two
+new_table = stack_allocator(TABLE_COLUMNS * COLUMN)
 
 
 class Tile(NamedTuple):
@@ -28,32 +29,62 @@ class Tile(NamedTuple):
     row_step: int
     span: int
     inner: int
-    ahead: int  # the distance to memory worth prefetching
+    following: int  # the next task's offset; negative if that simply continues this one's memory
+
+
+@inlined
+def _corner(task: int, geometry: Geometry) -> tuple[int, ...]:
+    _, outer, channels, inner, _, rows, block, span, _, parts, _ = geometry
+    blocks = (channels + block - 1) // block
+    if inner == 1:  # in memory order
+        task, block_index = divmod(task, blocks)
+        sample, part = divmod(task, parts)
+    else:  # a channel's parts together, so that they make a slab
+        task, part = divmod(task, parts)
+        sample, block_index = divmod(task, blocks)
+    row_index, span_index = divmod(part, (inner + span - 1) // span)
+    row, channel, start = row_index * rows, block_index * block, span_index * span
+    return sample, part, row, channel, start, ((sample * outer + row) * channels + channel) * inner + start
 
 
 @subroutine
-def locate(task: int, geometry: Any) -> Tile:
-    outer, channels, inner, rows, block, span, row_step = geometry
-    spans = (inner + span - 1) // span
-    task, span_index = divmod(task, spans)
-    task, block_index = divmod(task, (channels + block - 1) // block)
-    sample, row_index = divmod(task, (outer + rows - 1) // rows)
-    row, channel, start = row_index * rows, block_index * block, span_index * span
+def locate(task: int, geometry: Geometry) -> Tile:
+    _, outer, channels, inner, _, rows, block, span, row_step, _, _ = geometry
+    sample, part, row, channel, start, offset = _corner(task, geometry)
     width = min(block, channels - channel)
+    contiguous = outer == 1 or (block >= channels and span >= inner)
     return Tile(
         sample,
-        row_index * spans + span_index,
+        part,
         channel,
         width,
         (width + LANES - 1) // LANES if inner == 1 else width,
-        ((sample * outer + row) * channels + channel) * inner + start,
+        offset,
         min(rows, outer - row),
         channels * inner,
         row_step,
         min(span, inner - start),
         inner,
-        row_step * channels * inner if row_step > 1 else 1024,
+        -1 if contiguous else _corner(task + 1, geometry)[5],
     )
+
+
+@inlined
+def ahead_of(tile: Tile, row: int) -> int:
+    """The distance from a row's strips to those read next, which are worth prefetching."""
+    step = tile.row_step * tile.row_stride
+    if tile.following < 0:
+        return AHEAD if tile.row_step == 1 else max(AHEAD, step)
+    return step if row + tile.row_step < tile.rows else tile.following - tile.offset - row * tile.row_stride
+
+
+@inlined
+def bundle_at(task: int, geometry: Geometry) -> tuple[int, int]:
+    """The range of statistics that a task merges."""
+    channels, bundle = geometry.channels, geometry.bundle
+    sample, index = divmod(task, (channels + bundle - 1) // bundle)
+    first = sample * channels + index * bundle
+    return first // geometry.pool, min(first + bundle, (sample + 1) * channels) // geometry.pool
 
 
 @inlined
@@ -68,64 +99,54 @@ def strip_at(tile: Tile, row: int, unit: int) -> Strip:
 
 
 @inlined
-def unit_channels(tile: Tile, unit: int) -> tuple[int, int]:
-    """The first channel of a unit, and how many it has."""
-    if tile.inner == 1:
-        return tile.channel + unit * LANES, min(LANES, tile.channels - unit * LANES)
-    return tile.channel + unit, 1
-
-
-@inlined
-def pooled(tile: Tile, sums: Vector) -> Vector:
-    return sums if tile.inner == 1 else across(sums)
-
-
-@inlined
 def read(table: Pointer, unit: int, column: int) -> Vector:
-    return load(table, (unit * TABLE_COLUMNS + column) * LANES, LANES)
+    return load(table, column * COLUMN + unit * LANES, LANES)
 
 
 @inlined
 def write(table: Pointer, unit: int, column: int, value: Vector) -> None:
-    store(table, (unit * TABLE_COLUMNS + column) * LANES, LANES, value)
+    store(table, column * COLUMN + unit * LANES, LANES, value)
+
+
+@inlined
+def coefficient(table: Pointer, tile: Tile, unit: int, column: int) -> Vector:
+    """A unit's lanes, from a column that holds one value for each of the tile's channels."""
+    return read(table, unit, column) if tile.inner == 1 else splat(table, column * COLUMN + unit)
+
+
+@inlined
+def set_coefficient(table: Pointer, tile: Tile, unit: int, column: int, value: Vector) -> None:
+    if tile.inner == 1:
+        write(table, unit, column, value)
+    else:
+        put(table, column * COLUMN + unit, value)
+
+
+@inlined
+def pool_sums(table: Pointer, tile: Tile, column: int) -> None:
+    """From a vector of sums for each unit to one sum for each channel."""
+    for unit in range(0 if tile.inner == 1 else tile.units):
+        put(table, column * COLUMN + unit, across(read(table, unit, column)))
+
+
+@inlined
+def read_channels(table: Pointer, tile: Tile, start: int, column: int) -> Vector:
+    return load(table, column * COLUMN + start, tile.channels - start)
 
 
 @subroutine
-def _load_repeated(values: Pointer, base: int, slot: int, count: int, pool: int) -> Vector:
+def fill_column(table: Pointer, column: int, values: Pointer, base: int, slot: int, count: int, pool: int) -> None:
+    """One value for each of `count` slots, where `pool` adjacent ones share that at `base + slot // pool`."""
+    at = 0
+    if pool == 1:
+        while at < count:
+            store(table, column * COLUMN + at, LANES, load(values, base + slot + at, count - at))
+            at += LANES
+        return
     index, used = divmod(slot, pool)
-    result = splat(values, base + index)
-    for i in range(1, count):
-        used += 1
+    while at < count:
+        store(table, column * COLUMN + at, LANES, splat(values, base + index))
+        step = min(LANES, pool - used)
+        at, used = at + step, used + step
         if used == pool:
             index, used = index + 1, 0
-        result = with_lane(result, i, lane(splat(values, base + index), 0))
-    return result
-
-
-@inlined
-def load_unit(values: Pointer, base: int, slot: int, count: int, pool: int) -> Vector:
-    """Each lane's value, where `pool` adjacent slots share the one at `base + slot // pool`."""
-    if pool > 1:
-        return _load_repeated(values, base, slot, count, pool)
-    return splat(values, base + slot) if count == 1 else load(values, base + slot, count)
-
-
-@inlined
-def store_unit(values: Pointer, index: int, count: int, value: Vector) -> None:
-    if count == 1:
-        put(values, index, value)
-    else:
-        store(values, index, count, value)
-
-
-@subroutine
-def _gather(values: Pointer, index: int, stride: int, count: int) -> Vector:
-    result = full(values, 0)
-    for i in range(min(count, LANES)):
-        result = with_lane(result, i, lane(splat(values, index + i * stride), 0))
-    return result
-
-
-@inlined
-def load_strided(values: Pointer, index: int, stride: int, count: int) -> Vector:
-    return load(values, index, count) if stride == 1 else _gather(values, index, stride, count)

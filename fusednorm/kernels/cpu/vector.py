@@ -1,4 +1,4 @@
-"""A 16-lane SIMD type for Numba, with arithmetic.
+"""A SIMD type for Numba, with arithmetic.
 
 Explicit lanes fix the order of every sum, so results do not depend on what the auto-vectoriser
 chose, and no fast-math flag is needed that could rewrite `(x - hi) - lo` or drop a NaN.
@@ -12,9 +12,12 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 16
+# Two registers of float32 with AVX-512 or AVX2. One leaves loops waiting on latency, and four spill.
+LANES = 32 if "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2] else 16
+LANE_BITS = LANES.bit_length() - 1
 I32 = ir.IntType(32)
 Vector: TypeAlias = Any  # exists only in compiled code
 Lowering: TypeAlias = tuple[Any, Callable[..., Any]]
@@ -42,7 +45,7 @@ def primitive(typer: Callable[..., Lowering]) -> Any:
 
 
 def lanes_of(value: Any) -> ir.Constant:
-    """The constant lane indices 0..15, as a vector of integer type `value`."""
+    """The constant lane indices 0, 1, 2..., as a vector of integer type `value`."""
     return ir.Constant(ir.VectorType(value, LANES), list(range(LANES)))
 
 
@@ -155,7 +158,7 @@ def across(typing: Any, vector: Any) -> Lowering:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (value,) = args
-        for distance in 8, 4, 2, 1:
+        for distance in (LANES >> step for step in range(1, LANES.bit_length())):
             partners = ir.Constant(ir.VectorType(I32, LANES), [i ^ distance for i in range(LANES)])
             value = builder.fadd(value, builder.shuffle_vector(value, value, partners))
         return value

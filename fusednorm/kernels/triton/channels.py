@@ -1,14 +1,16 @@
 """Normalisation by channel statistics, forward and backward."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusednorm.kernels import ChannelNorm
+from fusednorm.kernels import ChannelNorm, Report, holds_gated_gradient
 from fusednorm.kernels.triton.activations import activate, through_activation
 from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
-from fusednorm.kernels.triton.moments import store_state
+from fusednorm.kernels.triton.moments import moments_into, store_state
 from fusednorm.kernels.triton.partials import finish
 from fusednorm.kernels.triton.plans import channel_plan
 from fusednorm.kernels.triton.tiles import locate, tile_at
@@ -164,13 +166,18 @@ def _launch(
     )
 
 
-def normalize(norm: ChannelNorm, y: Tensor, running: tuple[Tensor, Tensor] | None = None) -> None:
+def channels_forward(
+    norm: ChannelNorm, y: Tensor, report: Report | None = None, running: tuple[Tensor, Tensor] | None = None
+) -> None:
+    if report is not None:
+        moments_into(norm.stats, norm.x, norm.view, report)
     _launch(_launch_normalize, norm, (y, *(running or (None, None))), constants=(norm.eps is None,))
 
 
-def grad_sums(
-    norm: ChannelNorm, dy: Tensor, dresidual: Tensor | None, dweight: Tensor | None, dbias: Tensor | None
+def _grad_sums(
+    norm: ChannelNorm, dy: Tensor, dweight: Tensor | None, dbias: Tensor | None, dresidual: Tensor | None
 ) -> Tensor:
+    """Sums of weight * g and weight * g * x̂, [2, statistics]; g is dy behind the activation."""
     view = norm.view
     parts = channel_plan(view, dy.get_device()).parts
     partials = norm.stats.new_empty(2, parts, view.samples, view.channels)
@@ -180,5 +187,24 @@ def grad_sums(
     return sums
 
 
-def grad_input(norm: ChannelNorm, dy: Tensor, sums: Tensor | None, dx: Tensor) -> None:
-    _launch(_launch_grad_input, norm, (dy, sums, dx))
+def channels_backward(
+    norm: ChannelNorm,
+    dy: Tensor,
+    gradients: tuple[Tensor | None, ...],
+    frozen: bool,
+    sum_over_ranks: Callable[[Tensor], None] | None,
+) -> None:
+    dx, dweight, dbias, dresidual = gradients
+    sums = None
+    if not frozen or dweight is not None or dbias is not None or dresidual is not None:
+        sums = _grad_sums(norm, dy, dweight, dbias, dresidual)
+    if dx is None:
+        return
+    if sums is not None and sum_over_ranks is not None:
+        sum_over_ranks(sums)
+    if holds_gated_gradient(dresidual, dy, norm):
+        _launch(
+            _launch_grad_input, norm._replace(residual=None, activation=None), (dresidual, None if frozen else sums, dx)
+        )
+    else:
+        _launch(_launch_grad_input, norm, (dy, None if frozen else sums, dx))

@@ -132,17 +132,9 @@ def merge_kernel(
 _launch_moments, _launch_merge = Launcher(moments_kernel), Launcher(merge_kernel)
 
 
-def moments(x: Tensor, view: ChannelView) -> Tensor:
-    plan = channel_plan(view, x.get_device())
-    states = x.new_empty(plan.parts, 4, view.slots, dtype=accumulator(x.dtype))
-    _launch_moments(plan.programs, plan.warps, (x, states), plan.sizes, plan.constants)
-    return states
-
-
-def merge(states: Tensor, pool: int, report: Report) -> Tensor:
+def _merge_into(stats: Tensor, states: Tensor, pool: int, report: Report) -> Tensor:
     parts, _, slots = states.shape
     mean, spread, correction, take_root, momentum, batches = report
-    stats = states.new_empty(4, slots // pool)
     outputs, terms = summing_tile(slots // pool, parts * pool)
     _launch_merge(
         cdiv(slots // pool, outputs),
@@ -152,3 +144,18 @@ def merge(states: Tensor, pool: int, report: Report) -> Tensor:
         (outputs, terms, take_root, momentum is not None or batches is not None),
     )
     return stats
+
+
+def moments_into(stats: Tensor, x: Tensor, view: ChannelView, report: Report) -> Tensor:
+    plan = channel_plan(view, x.get_device())
+    states = stats.new_empty(plan.parts, 4, view.slots)
+    _launch_moments(plan.programs, plan.warps, (x, states), plan.sizes, plan.constants)
+    return _merge_into(stats, states, view.pool, report)
+
+
+def moments(x: Tensor, view: ChannelView, report: Report) -> Tensor:
+    return moments_into(x.new_empty(4, view.slots // view.pool, dtype=accumulator(x.dtype)), x, view, report)
+
+
+def merge(states: Tensor, report: Report) -> Tensor:
+    return _merge_into(states.new_empty(4, states.shape[2]), states, 1, report)
