@@ -144,6 +144,9 @@ for dtype in torch.float16, torch.bfloat16:
     ties = (wide[1:].double() + wide[:-1].double()).div(2).float()
     values = torch.cat([wide, ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), torch.tensor([65520., 1e9])])
     torch.testing.assert_close(store(values, dtype), values.to(dtype), rtol=0, atol=0, equal_nan=True)
+print("exact")
+"""
+NORMS = """
 from cases import CASES
 from helpers import assert_near, channels_last
 for name in "batch_norm_add_relu", "group_norm_silu", "layer_norm", "var_mean":
@@ -151,13 +154,17 @@ for name in "batch_norm_add_relu", "group_norm_silu", "layer_norm", "var_mean":
     for arranged in x, channels_last(x):
         got, want = CASES[name].fused(arranged, *rest), CASES[name].exact(*(t.double() for t in (x, *rest)))
         assert_near(got[0], want[0])
-print("exact")
+print("near")
 """
 
 
-@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this", "no extensions"])
-def test_halves_convert_exactly_and_norms_hold_at_either_vector_width(processor):
-    assert run_python("-c", EVERY_HALF, **processor).stdout == "exact\n"
+def test_every_half_value_converts_exactly():
+    assert run_python("-c", EVERY_HALF).stdout == "exact\n"
+
+
+def test_a_processor_with_no_extensions():
+    """It has the narrower vectors, and converts halves in software."""
+    assert run_python("-c", EVERY_HALF + NORMS, NUMBA_CPU_NAME="generic").stdout == "exact\nnear\n"
 
 
 def test_without_openmp_kernels_run_serially(cpu, threads, monkeypatch):

@@ -16,7 +16,7 @@ from fusednorm.kernels.cpu.vector import I32, Lowering, inlined, primitive
 CLAIMS, SLABS, THREAD_NUMBER, TEAM_SIZE, BARRIER, TOGETHER, STAGES, KERNELS = range(8)
 # A thread that ends its own chunks takes its neighbours', so a core that is slow or shared holds up no other.
 CHUNKS, NEIGHBOURS = 16, 3
-CLAIMS_PER_THREAD = 8  # a counter for each stage, on a cache line of their own
+CLAIMS_PER_THREAD = 8  # a counter for each stage; threads' counters are a cache line apart
 
 
 @primitive

@@ -1,8 +1,8 @@
-"""Walks a channel view in memory order, the same way for both layouts.
+"""Walks a channel view tile by tile, the same way for both layouts.
 
 A tile is read as strips. Where channels interleave, a strip is one vector of channels down a few
-rows. Otherwise it is part of one channel, whose lanes are pooled afterwards. What a
-strip needs about its channels waits in a table on the stack.
+rows. Otherwise it is part of one channel, whose lanes are pooled afterwards. A table on the stack has
+columns of coefficients, with a value for each channel, and of running sums, with a vector for each unit.
 """
 
 from typing import NamedTuple
