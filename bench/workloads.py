@@ -58,7 +58,7 @@ SHAPES = [
 class Op:
     kinds: tuple[str, ...]
     roles: str  # x input, r residual, w weight, b bias, m and v running statistics
-    passes: dict[str, int]  # the fewest reads and writes of an input-sized tensor, by mode
+    passes: dict[str, int]  # reads and writes of an input-sized tensor, by mode, if no cache holds a channel
     fused: Callable[..., Any]
     torch: Callable[..., Any]
     liger: Callable[..., Any] | None = None
