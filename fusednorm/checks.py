@@ -43,7 +43,7 @@ def number(op: str, name: str, value: Any) -> float:
 
 
 def epsilon(op: str, eps: object) -> float:
-    value = eps if type(eps) is float else number(op, "eps", eps)
+    value = number(op, "eps", eps)
     if not value >= 0:
         raise ValueError(f"{op}: eps must be non-negative, but got {eps}")
     return value

@@ -1,7 +1,7 @@
 """BatchNorm and GroupNorm, with an optional residual and activation.
 
-An op that mutates cannot have a derivative. So `statistics` updates the buffers and has none,
-and the backward of `normalize` carries the terms that come through the statistics.
+An op that mutates cannot have a derivative. So `channel_statistics` updates the buffers and has none,
+and the backward of `channel_norm` carries the terms that come through the statistics.
 """
 
 from functools import partial
@@ -233,6 +233,7 @@ def channel_norm(
 ) -> Tensor:
     """Normalise by `running` if `frozen`; else by x's own statistics, which are blended into `running`."""
     backend, as_op = route
+    settings = Settings(groups, eps, activation, frozen, ranks, backend)
     if as_op:
         if frozen:
             mean, var = (buffer.to(accumulator(x.dtype)) for buffer in running)
@@ -241,7 +242,7 @@ def channel_norm(
             stats = _untracked_op(x.detach(), groups, ranks, backend)
         else:
             stats = _statistics_op(x.detach(), *running, momentum, batches, groups, ranks, backend)
-        return _forward_op(x, weight, bias, residual, stats, groups, eps, activation, frozen, ranks, backend, out_dtype)
+        return _forward_op(x, weight, bias, residual, stats, *settings, out_dtype)
     x, report, snapshot = densified(x), None, None
     if frozen:
         # The kernel copies the buffers into `stats`, so a later update cannot change this backward.
@@ -250,7 +251,6 @@ def channel_norm(
         stats, report = _new_stats(x, groups), _report(*running, momentum, batches)
     else:
         stats = _statistics(x, *running, momentum, batches, groups, ranks, backend)
-    settings = Settings(groups, eps, activation, frozen, ranks, backend)
     call = ((x, weight, bias, residual, stats), settings, out_dtype, report, snapshot)
     y = (
         _apply(x, weight, bias, residual, call)
