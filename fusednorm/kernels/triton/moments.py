@@ -8,6 +8,7 @@ from fusednorm.kernels import Report
 from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.plans import cdiv, channel_plan, summing_tile
+from fusednorm.kernels.triton.terms import outputs_of, term_count, term_max, term_sum, terms_at
 from fusednorm.kernels.triton.tiles import locate, offsets_at, tile_at
 from fusednorm.kernels.triton.welford import (
     centre,
@@ -15,7 +16,6 @@ from fusednorm.kernels.triton.welford import (
     finite_or_zero,
     pool_lanes,
     root,
-    row_sum,
     second_moment,
     update_lanes,
 )
@@ -59,11 +59,11 @@ def moments_kernel(
 
 @triton.jit
 def _load_states(
-    states: tl.tensor, live: tl.tensor, start: tl.tensor, sizes: tl.tuple, TERMS: tl.constexpr
-) -> tl.tuple:
-    terms, slots, pool = sizes
-    term = start + tl.arange(0, TERMS)[None, :]
-    at, mask = states + term // pool * 4 * slots + term % pool, live & (term < terms)
+    states: tl.tensor, slots: tl.tensor, start: tl.tensor, walk: tl.tuple,
+    POOL: tl.constexpr, MEMBERS: tl.constexpr, TERMS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    offsets, _, mask = terms_at(start, walk, POOL, MEMBERS, TERMS)
+    at = states + offsets
     count = tl.load(at, mask=mask, other=0.0)
     hi, lo = tl.load(at + slots, mask=mask, other=0.0), tl.load(at + 2 * slots, mask=mask, other=0.0)
     return count, hi, lo, tl.load(at + 3 * slots, mask=mask, other=0.0)
@@ -81,41 +81,41 @@ def _report(out: tl.tensor, value: tl.tensor, live: tl.tensor, momentum: tl.tens
 @kernel
 def merge_kernel(
     states: tl.tensor, stats: tl.tensor, mean: tl.tensor, spread: tl.tensor, batches: tl.tensor,
-    parts: tl.int64, slots: tl.int64, pool: tl.int64, correction: tl.float64, momentum: tl.float64,
-    OUTPUTS: tl.constexpr, TERMS: tl.constexpr, ROOT: tl.constexpr, BLEND: tl.constexpr,
+    parts: tl.int64, slots: tl.int64, part_stride: tl.int64, correction: tl.float64, momentum: tl.float64,
+    POOL: tl.constexpr, TERMS: tl.constexpr, OUTPUTS: tl.constexpr, MEMBERS: tl.constexpr,
+    ROOT: tl.constexpr, BLEND: tl.constexpr,
 ) -> None:  # fmt: skip
     """Chan's merge of many states at once, by the same centred sums as the values in a tile."""
     ACC: tl.constexpr = states.dtype.element_ty
-    slots, pool = tl.cast(slots, tl.int64), tl.cast(pool, tl.int32)
-    statistics, terms = slots // pool, tl.cast(parts, tl.int32) * pool
-    statistic = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    live, sizes = statistic < statistics, (terms, slots, pool)
-    states += statistic * pool
+    slots = tl.cast(slots, tl.int64)
+    statistics, terms = slots // POOL, term_count(parts, POOL, MEMBERS)
+    statistic = outputs_of(tl.program_id(0), OUTPUTS)
+    live = statistic < statistics
+    walk, zeros = (statistic, live, parts, part_stride), tl.zeros((TERMS, OUTPUTS, MEMBERS), ACC)
 
-    counts = tl.zeros((OUTPUTS, TERMS), ACC)
-    highest = tl.full((OUTPUTS, TERMS), float("-inf"), ACC)
+    counts, highest = zeros, zeros - float("inf")
     for start in range(0, terms, TERMS):
-        n, part_hi, _, _ = _load_states(states, live, start, sizes, TERMS)
+        n, part_hi, _, _ = _load_states(states, slots, start, walk, POOL, MEMBERS, TERMS)
         counts += n
         highest = tl.where(n > 0, tl.maximum(highest, part_hi), highest)
-    count, pivot = row_sum(counts), finite_or_zero(tl.max(highest, axis=1, keep_dims=True))
+    count, pivot = term_sum(counts), finite_or_zero(term_max(highest))
     divisor = tl.maximum(count, 1.0)
 
-    totals = tl.zeros((OUTPUTS, TERMS), ACC)
+    totals = zeros
     for start in range(0, terms, TERMS):
-        n, part_hi, part_lo, _ = _load_states(states, live, start, sizes, TERMS)
+        n, part_hi, part_lo, _ = _load_states(states, slots, start, walk, POOL, MEMBERS, TERMS)
         totals += n * ((part_hi - pivot) + part_lo)
-    hi = finite_or_zero(pivot + row_sum(totals) / divisor)
+    hi = finite_or_zero(pivot + term_sum(totals) / divisor)
 
-    totals, squares = tl.zeros((OUTPUTS, TERMS), ACC), tl.zeros((OUTPUTS, TERMS), ACC)
+    totals, squares = zeros, zeros
     for start in range(0, terms, TERMS):
-        n, part_hi, part_lo, part_m2 = _load_states(states, live, start, sizes, TERMS)
+        n, part_hi, part_lo, part_m2 = _load_states(states, slots, start, walk, POOL, MEMBERS, TERMS)
         delta = (part_hi - hi) + part_lo
         totals += n * delta
         squares += part_m2 + n * delta * delta
-    total = row_sum(totals)
+    total = term_sum(totals)
     lo = divide(total, divisor)
-    m2 = second_moment(row_sum(squares), total, lo)
+    m2 = second_moment(term_sum(squares), total, lo)
     store_state(stats + statistic, statistics, live, (count, hi, lo, m2))
 
     freedom = tl.maximum(count.to(tl.float64) - tl.full((), correction, tl.float64), 0.0).to(ACC)
@@ -135,13 +135,13 @@ _launch_moments, _launch_merge = Launcher(moments_kernel), Launcher(merge_kernel
 def _merge_into(stats: Tensor, states: Tensor, pool: int, report: Report) -> Tensor:
     parts, _, slots = states.shape
     mean, spread, correction, take_root, momentum, batches = report
-    outputs, terms = summing_tile(slots // pool, parts * pool)
+    terms, outputs, members = summing_tile(slots, parts, pool)
     _launch_merge(
         cdiv(slots // pool, outputs),
         4,
         (states, stats, mean, spread, batches),
-        (parts, slots, pool, float(correction), float(momentum or 0)),
-        (outputs, terms, take_root, momentum is not None or batches is not None),
+        (parts, slots, states.stride(0), float(correction), float(momentum or 0)),
+        (pool, terms, outputs, members, take_root, momentum is not None or batches is not None),
     )
     return stats
 

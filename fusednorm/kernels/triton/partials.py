@@ -1,52 +1,72 @@
 """Adds up the programs' partial gradient sums in a fixed order; atomics would make runs differ."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.plans import cdiv, summing_tile
-from fusednorm.kernels.triton.welford import row_sum
+from fusednorm.kernels.triton.terms import outputs_of, term_count, term_sum, terms_at
+
+
+@triton.jit
+def _total_channels(
+    partials: tl.tensor, plane: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, walk: tl.tuple, TERMS: tl.constexpr
+) -> None:
+    channel, live, parts, _ = walk
+    totals = tl.zeros((TERMS, channel.shape[1], 1), partials.dtype.element_ty)
+    products = totals
+    for start in range(0, term_count(parts, 1, 1), TERMS):
+        offsets, _member, mask = terms_at(start, walk, 1, 1, TERMS)
+        if dbias is not None:
+            totals += tl.load(partials + offsets, mask=mask, other=0.0)
+        if dweight is not None:
+            products += tl.load(partials + plane + offsets, mask=mask, other=0.0)
+    if dbias is not None:
+        store(dbias + channel, term_sum(totals), live)
+    if dweight is not None:
+        store(dweight + channel, term_sum(products), live)
+
+
+@triton.jit
+def _total_statistics(
+    partials: tl.tensor, plane: tl.tensor, first_weight: tl.tensor, walk: tl.tuple,
+    POOL: tl.constexpr, MEMBERS: tl.constexpr, TERMS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    statistic, _, parts, _ = walk
+    totals = tl.zeros((TERMS, statistic.shape[1], MEMBERS), partials.dtype.element_ty)
+    products = totals
+    for start in range(0, term_count(parts, POOL, MEMBERS), TERMS):
+        offsets, member, mask = terms_at(start, walk, POOL, MEMBERS, TERMS)
+        scale = 1.0 if first_weight is None else load(first_weight + member, mask, totals.dtype)
+        totals += scale * tl.load(partials + offsets, mask=mask, other=0.0)
+        products += scale * tl.load(partials + plane + offsets, mask=mask, other=0.0)
+    return term_sum(totals), term_sum(products)
 
 
 @kernel
 def finish_kernel(
     partials: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, weight: tl.tensor, sums: tl.tensor,
-    parts: tl.int64, samples: tl.int64, channels: tl.int64, pool: tl.int64, channel_programs: tl.int64,
-    OUTPUTS: tl.constexpr, TERMS: tl.constexpr,
+    parts: tl.int64, samples: tl.int64, channels: tl.int64, channel_programs: tl.int64,
+    POOL: tl.constexpr, TERMS: tl.constexpr, OUTPUTS: tl.constexpr, MEMBERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs total each channel; the rest total each statistic, weighted."""
-    ACC: tl.constexpr = partials.dtype.element_ty
-    channels, pool = tl.cast(channels, tl.int64), tl.cast(pool, tl.int32)
-    slots = samples * channels
-    plane = parts * slots
-    program = tl.program_id(0).to(tl.int64)
-    totals, products = tl.zeros((OUTPUTS, TERMS), ACC), tl.zeros((OUTPUTS, TERMS), ACC)
+    channels = tl.cast(channels, tl.int64)
+    slots, program = samples * channels, tl.program_id(0)
     if program < channel_programs:
-        channel = program * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-        for start in range(0, parts * samples, TERMS):
-            term = start + tl.arange(0, TERMS)[None, :]
-            at, mask = partials + term * channels + channel, (channel < channels) & (term < parts * samples)
-            if dbias is not None:
-                totals += tl.load(at, mask=mask, other=0.0)
-            if dweight is not None:
-                products += tl.load(at + plane, mask=mask, other=0.0)
-        if dbias is not None:
-            store(dbias + channel, row_sum(totals), channel < channels)
-        if dweight is not None:
-            store(dweight + channel, row_sum(products), channel < channels)
+        channel = outputs_of(program, OUTPUTS * MEMBERS)
+        walk = (channel, channel < channels, parts * samples, channels)
+        _total_channels(partials, parts * slots, dweight, dbias, walk, TERMS)
     elif sums is not None:
-        statistic = (program - channel_programs) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-        statistics, terms = slots // pool, tl.cast(parts, tl.int32) * pool
-        live, first_channel = statistic < statistics, statistic * pool % channels
-        for first in range(0, terms, TERMS):
-            item = first + tl.arange(0, TERMS)[None, :]
-            source, held = partials + item // pool * slots + statistic * pool + item % pool, live & (item < terms)
-            scale = 1.0 if weight is None else load(weight + first_channel + item % pool, held, ACC)
-            totals += scale * tl.load(source, mask=held, other=0.0)
-            products += scale * tl.load(source + plane, mask=held, other=0.0)
-        tl.store(sums + statistic, row_sum(totals), mask=live)
-        tl.store(sums + statistics + statistic, row_sum(products), mask=live)
+        statistic, statistics = outputs_of(program - channel_programs, OUTPUTS), slots // POOL
+        live = statistic < statistics
+        first_weight = None if weight is None else weight + statistic * POOL % channels
+        total, product = _total_statistics(
+            partials, parts * slots, first_weight, (statistic, live, parts, slots), POOL, MEMBERS, TERMS
+        )
+        tl.store(sums + statistic, total, mask=live)
+        tl.store(sums + statistics + statistic, product, mask=live)
 
 
 _launch_finish = Launcher(finish_kernel)
@@ -62,12 +82,12 @@ def finish(
 ) -> None:
     """From sums of g and g * x̂, [2, parts, samples, channels], to totals by channel and by statistic."""
     _, parts, samples, channels = partials.shape
-    outputs, terms = summing_tile(channels, parts * max(samples, pool))
-    channel_programs = 0 if dweight is None and dbias is None else cdiv(channels, outputs)
+    terms, outputs, members = summing_tile(channels, parts * samples, pool)
+    channel_programs = 0 if dweight is None and dbias is None else cdiv(channels, outputs * members)
     _launch_finish(
         channel_programs + (0 if sums is None else cdiv(samples * channels // pool, outputs)),
         4,
         (partials, dweight, dbias, weight, sums),
-        (parts, samples, channels, pool, channel_programs),
-        (outputs, terms),
+        (parts, samples, channels, channel_programs),
+        (pool, terms, outputs, members),
     )

@@ -134,12 +134,17 @@ def channel_plan(view: ChannelView, device: int) -> Plan:
     )
 
 
-def summing_tile(outputs: int, terms: int) -> tuple[int, int]:
-    """(outputs, terms) in a tile of a kernel that adds up partial results.
+def summing_tile(slots: int, parts: int, pool: int) -> tuple[int, int, int]:
+    """TERMS, OUTPUTS and MEMBERS in a tile of a kernel that adds up partial results.
 
-    Such a kernel waits on latency, so it takes many terms at once, unless outputs are many and terms few.
+    Such a kernel waits on latency, so it takes many terms at once, unless slots are many and parts few.
+    Eight neighbouring floats are the least that memory delivers.
     """
-    return (256, 1) if outputs > 4096 and terms < 32 else (8, 128)
+    members = min(_power_of_2(pool), 32)
+    if slots > 4096 and parts < 32:
+        return 1, 256 // members, members
+    lanes = max(members, 8)
+    return 1024 // lanes, lanes // members, members
 
 
 @contextmanager
