@@ -5,11 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def load(pointer: tl.tensor, mask: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
-    value = tl.load(pointer, mask=mask, other=0.0)
+def widen(value: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
     if value.dtype != tl.float64:
         value = value.to(tl.float32)
     return value.to(ACC)
+
+
+@triton.jit
+def load(pointer: tl.tensor, mask: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    return widen(tl.load(pointer, mask=mask, other=0.0), ACC)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 from fusednorm.kernels import RowNorm
 from fusednorm.kernels.triton import plans
 from fusednorm.kernels.triton.launch import Launcher, kernel
-from fusednorm.kernels.triton.memory import aligned, load, narrow, store
+from fusednorm.kernels.triton.memory import aligned, load, narrow, store, widen
 from fusednorm.kernels.triton.partials import finish
 from fusednorm.kernels.triton.welford import centre, inverse_std, pool_lanes, row_sum, second_moment, update_lanes
 
@@ -32,13 +32,11 @@ def _gain(weight: tl.tensor, column: tl.tensor, mask: tl.tensor, offset: tl.tens
 
 
 @triton.jit
-def _affine(
-    xhat: tl.tensor, weight: tl.tensor, bias: tl.tensor, column: tl.tensor, mask: tl.tensor, offset: tl.tensor
-) -> tl.tensor:
-    result = xhat * _gain(weight, column, mask, offset, xhat.dtype)
-    if bias is not None:
-        result += load(bias + column, mask, xhat.dtype)
-    return result
+def _shift(bias: tl.tensor, column: tl.tensor, mask: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    if bias is None:
+        return tl.full((), -0.0, ACC)  # adding this changes no value, so the compiler drops it
+    else:
+        return load(bias + column, mask, ACC)
 
 
 @triton.jit
@@ -66,10 +64,16 @@ def rows_forward_kernel(
     live, start = row < rows, row * width
     mask = live & (column < width)
     d = _load_sum(x, residual, total, start + column, mask, ACC)
-    if residual is not None and not STREAM:
-        store(total + start + column, d, mask)
     if CENTER:
-        hi = centre(d, mask, _load_sum(x, residual, total, start, live, ACC), tl.minimum(count, BLOCK))
+        pivot = _load_sum(x, residual, total, start, live, ACC)
+    if not STREAM:
+        # No load may follow a reduction: the compiler does not move one across the barrier.
+        gain = _gain(weight, column, column < width, weight_offset, ACC)
+        shift = _shift(bias, column, column < width, ACC)
+        if residual is not None:
+            store(total + start + column, d, mask)
+    if CENTER:
+        hi = centre(d, mask, pivot, tl.minimum(count, BLOCK))
         d = tl.where(mask, d - hi, 0.0)
 
     if STREAM:
@@ -107,11 +111,12 @@ def rows_forward_kernel(
                 store(total + start + at, value, at < width)
             if CENTER:
                 value = (value - hi) - lo
-            store(y + start + at, _affine(value * rstd, weight, bias, at, at < width, weight_offset), at < width)
+            value = value * rstd * _gain(weight, at, at < width, weight_offset, ACC)
+            store(y + start + at, value + _shift(bias, at, at < width, ACC), at < width)
     else:
         if CENTER:
             d -= lo
-        store(y + start + column, _affine(d * rstd, weight, bias, column, column < width, weight_offset), mask)
+        store(y + start + column, d * rstd * gain + shift, mask)
 
 
 @kernel
@@ -164,6 +169,8 @@ def rows_backward_kernel(
         rstd, hi, lo = _load_stats(stats, row, live, CENTER)
         xhat = tl.where(mask, ((load(x + at, mask, ACC) - hi) - lo) * rstd, 0.0)
         g = load(dy + at, mask, ACC)
+        if dtotal is not None and dx is not None:
+            passed_on = tl.load(dtotal + at, mask=mask, other=0.0)  # widened later: a half waits in half a register
         if DWEIGHT:
             dweight += g * xhat
         if DBIAS:
@@ -179,7 +186,7 @@ def rows_backward_kernel(
                 rstd = tl.where(width > 1, rstd, 0.0)  # one feature has no gradient, not a rounding residue
             g = (g - xhat * (products * share)) * rstd
             if dtotal is not None:
-                g += load(dtotal + at, mask, ACC)
+                g += widen(passed_on, ACC)
             store(dx + at, g, mask)
             if dresidual is not None:
                 store(dresidual + at, g, mask)
