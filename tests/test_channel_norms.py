@@ -6,6 +6,7 @@ from torch import nn
 
 import fusednorm
 import helpers
+from cases import CASES
 from fusednorm import functional as fn
 from helpers import (
     BF16,
@@ -28,6 +29,7 @@ LAYOUTS = {
     "2d transposed": ((70, 19), lambda x: x.t().contiguous().t()),
     "3d": ((5, 3, 37), torch.clone),
     "nchw": ((3, 5, 7, 7), torch.clone),
+    "odd planes, packed": ((7, 16, 7, 7), torch.clone),
     "nhwc": ((3, 70, 3, 5), channels_last),
     "ndhwc": ((2, 3, 4, 5, 6), channels_last),
     "one channel": ((6, 1, 5, 4), channels_last),
@@ -68,6 +70,15 @@ def test_batch_norm_fusions(backend, activation, added, training, dtype, arrange
         *affine(19, dtype=dtype),
         randn(*x.shape, seed=5, dtype=dtype) if added else None,
     )
+
+
+@pytest.mark.parametrize(("inner", "name"), [(2, "batch_norm"), (49, "batch_norm_add_relu"), (63, "batch_norm_eval")])
+def test_short_odd_planes_that_share_aligned_loads(backend, small_triton_tiles, inner, name):
+    x, *rest = CASES[name].inputs((21, 8, inner), offset=1e6 if name == "batch_norm" else 0)
+    assert_parity(CASES[name].fused, CASES[name].exact, x, *rest)
+    assert_parity(lambda x: fusednorm.var_mean(x, (0, 2)), lambda x: exact_var_mean(x, (0, 2)), x)
+    x[5, 3, 1] = torch.nan
+    assert fusednorm.var(x, (0, 2)).isnan().tolist() == [channel == 3 for channel in range(8)]
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])

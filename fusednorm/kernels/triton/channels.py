@@ -13,7 +13,7 @@ from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.moments import moments_into, store_state
 from fusednorm.kernels.triton.partials import finish
 from fusednorm.kernels.triton.plans import channel_plan
-from fusednorm.kernels.triton.tiles import locate, tile_at
+from fusednorm.kernels.triton.tiles import locate, place_in_plane, planes_of, tile_at
 from fusednorm.kernels.triton.welford import inverse_std, row_sum
 
 
@@ -54,19 +54,21 @@ def normalize_kernel(
     y: tl.tensor, running_mean: tl.tensor, running_var: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
     statistics: tl.int64, pool: tl.int64, eps: tl.float64,
-    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
-    POOLED: tl.constexpr, ACTIVATION: tl.constexpr, ONLY_CENTRE: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
+    PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
+    ONLY_CENTRE: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     part, channel, slot, live, count, walk = locate(
-        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, True
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, True
     )
     if running_mean is None:
         _, hi, lo, variance = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live)
     else:
         hi, variance = load(running_mean + channel, live, ACC), load(running_var + channel, live, ACC)
         lo = tl.zeros_like(hi)
-        store_state(stats + channel, statistics, live & (part == 0), (lo + 1.0, hi, lo, variance))
+        leads = live & (part == 0) & (place_in_plane(walk, PLANES) == 0)
+        store_state(stats + channel, statistics, leads, (lo + 1.0, hi, lo, variance))
     if ONLY_CENTRE:
         scale, shift = _load_affine(weight, bias, slot, live, tl.full(hi.shape, 1.0, ACC))
     else:
@@ -84,12 +86,12 @@ def grad_sums_kernel(
     dy: tl.tensor, dresidual: tl.tensor, partials: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
     statistics: tl.int64, pool: tl.int64, eps: tl.float64, plane: tl.int64,
-    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
-    POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
+    PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     part, channel, slot, live, count, walk = locate(
-        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, False
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, False
     )
     _, hi, lo, variance = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live)
     rstd = inverse_std(variance, eps)
@@ -105,9 +107,10 @@ def grad_sums_kernel(
                 store(dresidual + offsets, g, mask)
         totals += g
         products += g * d
-    at = partials + part * statistics * pool + slot
-    tl.store(at, row_sum(totals), mask=live)
-    tl.store(at + plane, row_sum(products) * rstd, mask=live)
+    planes = planes_of(walk, PLANES) if PLANES > 1 else None
+    at, leads = partials + part * statistics * pool + slot, live & (place_in_plane(walk, PLANES) == 0)
+    tl.store(at, row_sum(totals, planes), mask=leads)
+    tl.store(at + plane, row_sum(products, planes) * rstd, mask=leads)
 
 
 @kernel
@@ -116,12 +119,12 @@ def grad_input_kernel(
     dy: tl.tensor, sums: tl.tensor, dx: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
     statistics: tl.int64, pool: tl.int64, eps: tl.float64,
-    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
-    POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
+    PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     _, channel, slot, live, count, walk = locate(
-        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, True
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, True
     )
     statistic = _statistic(slot, pool, POOLED)
     population, hi, lo, variance = _load_state(stats + statistic, statistics, live)

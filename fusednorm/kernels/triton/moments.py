@@ -9,7 +9,7 @@ from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.plans import cdiv, channel_plan, summing_tile
 from fusednorm.kernels.triton.terms import outputs_of, term_count, term_max, term_sum, terms_at
-from fusednorm.kernels.triton.tiles import locate, offsets_at, tile_at
+from fusednorm.kernels.triton.tiles import locate, offsets_at, place_in_plane, planes_of, tile_at
 from fusednorm.kernels.triton.welford import (
     centre,
     divide,
@@ -32,19 +32,22 @@ def store_state(state: tl.tensor, plane: tl.tensor, live: tl.tensor, values: tl.
 def moments_kernel(
     x: tl.tensor, states: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
-    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr, HUGE: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
+    PLANES: tl.constexpr, HUGE: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = states.dtype.element_ty
     part, _, slot, live, count, walk = locate(
-        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE, False
+        (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, False
     )
+    place, planes = place_in_plane(walk, PLANES), planes_of(walk, PLANES) if PLANES > 1 else None
+    lanes = tl.cast(inner, ACC) if PLANES > 1 else 1.0  # of one channel
     offsets, mask = tile_at(walk, 0, BLOCK_R, INTERLEAVED)
     first = load(x + offsets, mask, ACC)
-    pivot = load(x + offsets_at(walk, 0, INTERLEAVED), live, ACC)
+    pivot = load(x + offsets_at(walk, 0, INTERLEAVED) - place, live, ACC)
     # Each tile is requested a step before its use, so that memory is busy during the arithmetic.
     offsets, next_mask = tile_at(walk, 1, BLOCK_R, INTERLEAVED)
     upcoming = tl.load(x + offsets, mask=next_mask, other=0.0)
-    hi = centre(first, mask, pivot, tl.minimum(count, BLOCK_R).to(ACC))
+    hi = centre(first, mask, pivot, tl.minimum(count, BLOCK_R).to(ACC) * lanes, planes)
     total = tl.where(mask, first - hi, 0.0)
     m2 = tl.zeros_like(total)
     for step in range(1, tl.cdiv(count, BLOCK_R)):
@@ -52,9 +55,10 @@ def moments_kernel(
         offsets, next_mask = tile_at(walk, step + 1, BLOCK_R, INTERLEAVED)
         upcoming = tl.load(x + offsets, mask=next_mask, other=0.0)
         total, m2 = update_lanes(total, m2, d, tile_at(walk, step, BLOCK_R, INTERLEAVED)[1], tl.cast(step, ACC))
-    lo, squares = pool_lanes(total, m2, count)
+    population = count.to(ACC) * lanes
+    lo, squares = pool_lanes(total, m2, count, population, planes)
     slots = tl.cast(samples, tl.int64) * tl.cast(channels, tl.int64)
-    store_state(states + part * 4 * slots + slot, slots, live, (count.to(ACC), hi, lo, squares))
+    store_state(states + part * 4 * slots + slot, slots, live & (place == 0), (population, hi, lo, squares))
 
 
 @triton.jit

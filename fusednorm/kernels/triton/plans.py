@@ -36,6 +36,7 @@ class Rules:
     channel_tile: int = 2048
     channel_per_thread: int = 16
     channel_block: int = 64  # interleaved channels in a tile: 128 bytes of a half type
+    channel_widest_packed: int = 64  # planes up to this size share aligned loads, if theirs would be narrow
     channel_programs_per_sm: int = 8
     channel_fewest_steps: int = 4  # spreads a program's set-up and its final reduction
 
@@ -106,30 +107,32 @@ def row_sums_plan(rows: int, width: int) -> Plan:
 
 @lru_cache(SHAPES_CACHED)
 def channel_plan(view: ChannelView, device: int) -> Plan:
-    """Constants: BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, HUGE. `r` runs over outer and inner together."""
+    """Constants: BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE."""
     samples, outer, channels, inner, _ = view
-    tile = rules.channel_tile
+    tile, planes = rules.channel_tile, 1
     if inner == 1:
         block_c = min(_power_of_2(channels), rules.channel_block)
-        block_r = tile // block_c
+    elif inner % 4 and inner <= rules.channel_widest_packed and channels % 8 == 0 and outer > 1:
+        planes, block_c = 8, _power_of_2(8 * inner)
     else:
         # Short planes are flattened over several rows of outer, and share a tile with their neighbours.
-        block_r = min(tile, max(16, _power_of_2(inner) * (8 if outer > 1 else 1)))
-        block_c = tile // block_r
-    columns, steps = samples * cdiv(channels, block_c), cdiv(outer * inner, block_r)
+        block_c = tile // min(tile, max(16, _power_of_2(inner) * (8 if outer > 1 else 1)))
+    block_r, interleaved = max(1, tile // block_c), inner == 1 or planes > 1
+    columns = samples * cdiv(channels, planes if planes > 1 else block_c)
+    steps = cdiv(outer if interleaved else outer * inner, block_r)
     sms = _multiprocessors(device)
     wanted = max(1, sms * rules.channel_programs_per_sm // max(columns, 1))
     fewest = max(1, min(rules.channel_fewest_steps, steps * columns // sms))
     steps_each = min(MOST_STEPS, max(fewest, cdiv(steps, wanted)))
     parts = cdiv(steps, steps_each)
     # Masked lanes count too: their offsets are computed before they are discarded.
-    overhang = (2 * block_r + inner) * channels + block_c * inner
+    overhang = (2 * block_r * (inner if interleaved else 1) + inner) * channels + block_c * inner
     huge = max(view.numel + overhang, 4 * parts * view.slots + tile) >= 2**31
     return Plan(
         parts * columns,
         _warps(tile, rules.channel_per_thread),
         (samples, outer, channels, inner, steps_each * block_r),
-        (block_c, block_r, _alignment(channels if inner == 1 else inner), inner == 1, huge),
+        (block_c, block_r, _alignment(channels if interleaved else inner), interleaved, planes, huge),
         parts,
     )
 

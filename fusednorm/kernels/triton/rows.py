@@ -87,7 +87,7 @@ def rows_forward_kernel(
             else:
                 lane_m2 += value * value
         if CENTER:
-            lo, m2 = pool_lanes(d, lane_m2, width)
+            lo, m2 = pool_lanes(d, lane_m2, width, count)
         else:
             m2 = row_sum(lane_m2)
     elif CENTER:

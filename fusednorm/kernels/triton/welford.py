@@ -37,19 +37,24 @@ def inverse_std(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_sum(values: tl.tensor) -> tl.tensor:
-    return tl.sum(values, axis=1, keep_dims=True)
+def row_sum(values: tl.tensor, planes: tl.tensor = None) -> tl.tensor:
+    """The sum of each row; or, given `planes`, of all the rows that share its plane."""
+    sums = tl.sum(values, axis=1, keep_dims=True)
+    if planes is not None:
+        by_plane = tl.sum(tl.where(planes, sums, 0.0), axis=0, keep_dims=True)
+        sums = tl.sum(tl.where(planes, by_plane, 0.0), axis=1, keep_dims=True)
+    return sums
 
 
 @triton.jit
-def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor) -> tl.tensor:
+def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor, planes: tl.tensor = None) -> tl.tensor:
     """A finite float near the tile's mean, to serve as `hi`. The pivot keeps large values from overflowing.
 
     Bits far below the data's spread are dropped: `x - hi` would round them the same way for
     most x, and bias a mean that is close to zero.
     """
     pivot = finite_or_zero(pivot)
-    shift = row_sum(tl.where(mask, x - pivot, 0.0)) / count
+    shift = row_sum(tl.where(mask, x - pivot, 0.0), planes) / count
     mean = pivot + shift
     grid = tl.abs(shift) * tl.where(mean < 0, -256.0, 256.0)
     return finite_or_zero((mean - grid) + grid)
@@ -73,13 +78,15 @@ def update_lanes(total: tl.tensor, m2: tl.tensor, d: tl.tensor, mask: tl.tensor,
 
 
 @triton.jit
-def pool_lanes(total: tl.tensor, m2: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """Chan's merge of the lanes, over which `count` values were dealt in turn: lo and m2."""
+def pool_lanes(
+    total: tl.tensor, m2: tl.tensor, count: tl.tensor, population: tl.tensor, planes: tl.tensor = None
+) -> tl.tuple:
+    """Chan's merge of the lanes, over which each row's `count` values were dealt in turn: lo and m2."""
     LANES: tl.constexpr = total.shape[1]
     rounds = (count // LANES).to(total.dtype)
     has_extra = tl.arange(0, LANES)[None, :] < count % LANES
     share = tl.where(has_extra, 1.0 / (rounds + 1.0), 1.0 / tl.maximum(rounds, 1.0))
     size = tl.where(has_extra, rounds + 1.0, rounds)
-    lo = row_sum(total) / count.to(total.dtype)
+    lo = row_sum(total, planes) / population
     delta = total * share - lo
-    return lo, row_sum(m2 + size * delta * delta)
+    return lo, row_sum(m2 + size * delta * delta, planes)
