@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusednorm import checks, distributed, functional, norms, routing
+from fusednorm import functional, norms, routing
+from fusednorm.ops import checks, distributed
 
 
 class _RowNorm(nn.Module):

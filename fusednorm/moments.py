@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm import checks, reference, routing
+from fusednorm import routing
 from fusednorm.autograd.moments import moments
+from fusednorm.ops import checks, reference
 
 Dims = int | Sequence[int] | None
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm import checks, distributed, native, reference, routing
+from fusednorm import routing
 from fusednorm.autograd import channels, rows
-from fusednorm.layout import accumulator
+from fusednorm.kernels.layout import accumulator
+from fusednorm.ops import checks, distributed, native, reference
 
 
 def _autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -73,7 +73,7 @@ def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
 
 def test_batch_size_is_in_no_triton_constant():
     plans = pytest.importorskip("fusednorm.kernels.triton.plans")
-    from fusednorm.layout import ChannelView
+    from fusednorm.kernels.layout import ChannelView
 
     for planner in (
         lambda n: plans.rows_forward_plan(n, 768),

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusednorm import distributed, kernels, reference, routing
+from fusednorm import kernels, routing
 from fusednorm.autograd import given, gradient_dtypes, restored
 from fusednorm.kernels import HI, M2, NO_REPORT, ChannelNorm, Report
-from fusednorm.layout import accumulator, densified, laid_out_like, new_like, norm_view, packed
+from fusednorm.kernels.layout import accumulator, densified, laid_out_like, new_like, norm_view, packed
+from fusednorm.ops import distributed, reference
 
 
 class Settings(NamedTuple):

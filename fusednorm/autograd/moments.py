@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm import kernels, reference, routing
+from fusednorm import kernels, routing
 from fusednorm.kernels import M2, ChannelNorm, Report
-from fusednorm.layout import SHAPES_CACHED, ChannelView, accumulator, densified, memory_order, reduction_view
+from fusednorm.kernels.layout import SHAPES_CACHED, ChannelView, accumulator, densified, memory_order, reduction_view
+from fusednorm.ops import reference
 
 
 def _arranged(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, ChannelView]:

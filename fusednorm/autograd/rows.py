@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm import kernels, reference, routing
+from fusednorm import kernels, routing
 from fusednorm.autograd import given, gradient_dtypes, restored
 from fusednorm.kernels import RowNorm
-from fusednorm.layout import accumulator, new_like, packed
+from fusednorm.kernels.layout import accumulator, new_like, packed
+from fusednorm.ops import reference
 
 # rank, eps, center, weight_offset, out_dtype, backend. A named tuple would add to every call's cost.
 Settings = tuple[int, float, bool, float, torch.dtype, str]

@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor
 
-from fusednorm.layout import ChannelView
+from fusednorm.kernels.layout import ChannelView
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 ACTIVATIONS = (None, "relu", "silu", "gelu")

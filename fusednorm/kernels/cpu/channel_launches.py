@@ -14,7 +14,7 @@ from fusednorm.kernels.cpu.pages import prefer_huge_pages
 from fusednorm.kernels.cpu.partials import parameter_sums, statistic_sums
 from fusednorm.kernels.cpu.plans import Geometry, cdiv, merging, tiling
 from fusednorm.kernels.cpu.vector import LANES
-from fusednorm.layout import ChannelView, accumulator
+from fusednorm.kernels.layout import ChannelView, accumulator
 
 
 class ChannelsForward(NamedTuple):

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fusednorm.kernels.cpu.vector import LANES
-from fusednorm.layout import SHAPES_CACHED, ChannelView
+from fusednorm.kernels.layout import SHAPES_CACHED, ChannelView
 
 # A unit is what one vector of coefficients serves: one channel, or LANES of them where channels interleave.
 MOST_UNITS = 32

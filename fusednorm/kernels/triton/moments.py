@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusednorm.kernels import Report
+from fusednorm.kernels.layout import ChannelView, accumulator
 from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.plans import cdiv, channel_plan, summing_tile
@@ -19,7 +20,6 @@ from fusednorm.kernels.triton.welford import (
     second_moment,
     update_lanes,
 )
-from fusednorm.layout import ChannelView, accumulator
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusednorm.layout import SHAPES_CACHED, ChannelView
+from fusednorm.kernels.layout import SHAPES_CACHED, ChannelView
 
 H100_SMS = 132
 # A loop adds at most this many values to one float32 sum, which bounds its rounding error.

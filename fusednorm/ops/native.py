@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import routing
-from fusednorm.layout import accumulator
-from fusednorm.reference import ACTIVATE
+from fusednorm.kernels.layout import accumulator
+from fusednorm.ops.reference import ACTIVATE
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

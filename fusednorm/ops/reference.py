@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fusednorm import distributed
-from fusednorm.layout import accumulator
+from fusednorm.kernels.layout import accumulator
+from fusednorm.ops import distributed
 
 ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda z: z,

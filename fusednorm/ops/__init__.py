@@ -1,0 +1,1 @@
+"""The operations: each checks a call once, plans it, and then only launches."""
