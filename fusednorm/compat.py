@@ -1,0 +1,162 @@
+"""Every private name of torch that fusednorm uses, and the shims for fx and TorchScript."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import FunctionType, NoneType
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import guards
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad, profiler
+from torch.fx import Proxy
+from torch.jit._builtins import _register_builtin
+from torch.nn.modules import module as module_globals
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.utils._python_dispatch import _disable_current_modes
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+BatchNormBase = _BatchNorm
+NormBase = _NormBase
+CUDA_AUTOCASTS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+TRACED_TENSORS = (FakeTensor, FunctionalTensor)
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+dispatch_modes = torch._C._len_torch_dispatch_stack
+has_storage = torch._C._has_storage
+is_jit_tracing = torch._C._is_tracing
+profiler_range = torch._C._profiler._RecordFunctionFast
+real_tensors = _disable_current_modes
+transforms_active = torch._C._are_functorch_transforms_active
+
+
+def forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def is_exporting() -> bool:
+    # Not torch.compiler.is_exporting(): in torch 2.11 Dynamo makes that true under torch.compile as well.
+    return torch.compiler._is_exporting_flag if torch.compiler.is_compiling() else is_jit_tracing()
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether the tensor's values are not simply what lies at its address."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def with_memory(tensor: Tensor) -> Tensor | None:
+    """The tensor whose memory holds this one's values, under any wrappers of torch.func; None if there is none."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    is_ordinary = type(tensor) in PLAIN_TENSORS and has_storage(tensor) and not tensor.is_nested
+    return tensor if is_ordinary and not tensor._is_zerotensor() else None
+
+
+def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A native test that other tensors are of the same kind as these, and are dispatched the same way.
+
+    It covers type, dtype, device, shape, strides, `requires_grad` and dispatch keys. The keys show lazy
+    negation, autocast, inference mode, tracing, torch.func and dispatch modes. One tensor given twice fails it.
+    """
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """Makes empty tensors past the dispatcher, as Inductor's code does. A GPU must be the current one."""
+    if torch.are_deterministic_algorithms_enabled():  # the dispatcher then fills new memory
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    empty = cast(Any, guards)._empty_strided_cuda if device.type == "cuda" else cast(Any, guards)._empty_strided_cpu
+    return functools.partial(empty, tuple(shape), tuple(strides), dtype)
+
+
+def allocator_like(example: Tensor | None) -> Callable[[], Tensor | None]:
+    return NoneType if example is None else allocator(example.shape, example.stride(), example.dtype, example.device)
+
+
+def constant_under_compile(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    cast(Any, function)._dynamo_marked_constant = True
+    return function
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble for torch.func, which a plan has already ruled out."""
+    cast(Any, function)._backward_cls.apply = function.backward  # spares the search for it on every call
+    return cast(Any, super(torch.autograd.Function, function)).apply
+
+
+def fx_leaf(function: Callable[P, T]) -> Callable[P, T]:
+    """Under `fx.symbolic_trace`, record one call in place of the function's body."""
+
+    @functools.wraps(function)
+    def leaf(*args: P.args, **kwargs: P.kwargs) -> T:
+        first = args[0] if args else kwargs.get("input")
+        if isinstance(first, Proxy):
+            return cast(T, first.tracer.create_proxy("call_function", leaf, args, kwargs))
+        return function(*args, **kwargs)
+
+    return leaf
+
+
+def is_fx_leaf(module: nn.Module, input: Any) -> bool:
+    """Whether `fx.symbolic_trace` is calling `module` from a parent."""
+    return isinstance(input, Proxy) and cast(Any, input.tracer).root is not module
+
+
+def fx_call(module: nn.Module, input: Any, *rest: Any, **keywords: Any) -> Any:
+    """Record one call of `module`, as fx does for torch.nn's, which keeps train and eval switchable."""
+    return input.tracer.create_proxy("call_module", input.tracer.path_of_module(module), (input, *rest), keywords)
+
+
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Make `jit.script` emit torch's operator, which has the same signature, for calls to `function`."""
+    _register_builtin(function, operator)
+
+
+def script_like(function: Any, twin: Callable[..., Any]) -> None:
+    """Make `jit.script` compile torch's `twin` in place of `function`."""
+    function.__prepare_scriptable__ = lambda: twin
+
+
+def renamed(function: Any, name: str) -> Any:
+    """A copy of a method under another name, since TorchScript files a method under its `__name__`."""
+    copy = FunctionType(function.__code__, function.__globals__, name, function.__defaults__, function.__closure__)
+    copy.__annotations__ = function.__annotations__
+    return copy
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` does more than its class's `forward`, so that a fusion may not bypass it."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def process_group(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, name))
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The plain tensor behind the result of an asynchronous collective."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

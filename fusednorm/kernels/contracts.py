@@ -1,0 +1,167 @@
+"""What a back end offers.
+
+A primitive plans a launch from examples of its tensors, of which it keeps nothing but dtypes and the device.
+The launch then takes tensors like them, in the order of the records' fields: operands first, then results.
+
+Callers check sizes and allocate results. Tensors arrive dense, and all those of the input's shape share its
+memory order. An operand that is None is absent, and a result that is None is not wanted.
+
+A Welford state is four planes, [4, n]: count, hi, lo, m2. The mean is hi + lo, and m2 is the sum
+of squared deviations from it. `hi` is always finite, so `lo` carries an infinite or NaN mean.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fusednorm.kernels.layout import ChannelView
+
+ACTIVATIONS = (None, "relu", "silu", "gelu")
+STATE_PLANES = 4
+COUNT, HI, LO, M2 = range(STATE_PLANES)
+
+Launch = Callable[..., None]
+
+
+class Gradients(NamedTuple):
+    dx: Tensor | None
+    dresidual: Tensor | None
+    dweight: Tensor | None
+    dbias: Tensor | None
+
+
+class RowNorm(NamedTuple):
+    """y = x̂ * (weight + weight_offset) + bias over contiguous rows of x + residual. RMSNorm does not centre."""
+
+    rows: int
+    width: int
+    center: bool
+    eps: float
+    weight_offset: float
+
+
+class RowOperands(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class RowResults(NamedTuple):
+    y: Tensor
+    total: Tensor | None  # x + residual
+    stats: Tensor  # [rows, 3]: rstd, hi, lo; or [rows, 1] without centring
+
+
+class RowBackwardOperands(NamedTuple):
+    x: Tensor  # what was normalised: with a residual, the total
+    weight: Tensor | None
+    stats: Tensor
+    dy: Tensor
+    dtotal: Tensor | None
+
+
+class Report(NamedTuple):
+    """How a state becomes a mean and a spread."""
+
+    correction: float = 1.0
+    root: bool = False  # the spread is the standard deviation, and not the variance
+    blend: bool = False  # with what is there, at `momentum`; or, given a count of batches, at its inverse
+    momentum: float = 0.0
+
+
+class MomentTensors(NamedTuple):
+    x: Tensor  # or, for a merge, the states of several ranks: [ranks, planes, n]
+    batches: Tensor | None
+    mean: Tensor | None
+    spread: Tensor | None
+    stats: Tensor  # the merged state
+
+
+class Source(Enum):
+    """Where a channel norm's statistics come from."""
+
+    BATCH = auto()  # x, whose state fills `stats` and is blended into any running statistics
+    RUNNING = auto()  # the running statistics, which are constants, and are copied to `stats`
+    STATS = auto()  # `stats`, which is filled already
+    MEAN_ONLY = auto()  # the same, but x is only centred, and weight and bias hold one value a statistic
+
+
+class ChannelNorm(NamedTuple):
+    """y = activation(x̂ * weight + bias + residual)."""
+
+    view: ChannelView
+    source: Source
+    eps: float = 0.0
+    activation: str | None = None
+    momentum: float = 0.0
+
+    @property
+    def report(self) -> Report:
+        return Report(blend=True, momentum=self.momentum)
+
+
+class ChannelOperands(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    batches: Tensor | None = None  # int64; given for a cumulative average
+
+
+class ChannelResults(NamedTuple):
+    y: Tensor
+    stats: Tensor
+
+
+class ChannelBackwardOperands(NamedTuple):
+    x: Tensor
+    residual: Tensor | None  # this and the bias are needed only behind an activation
+    weight: Tensor | None
+    bias: Tensor | None
+    stats: Tensor
+    dy: Tensor
+
+
+def holds_gated_gradient(norm: ChannelNorm, given: ChannelBackwardOperands, dresidual: Tensor | None) -> bool:
+    """Whether `dresidual` will hold dy behind the activation, unrounded. Making dx from it then saves a pass."""
+    if dresidual is None:
+        return False
+    return dresidual.dtype == given.stats.dtype or (norm.activation == "relu" and dresidual.dtype == given.dy.dtype)
+
+
+def needs_gradient_sums(norm: ChannelNorm, wanted: Gradients) -> bool:
+    """Whether backward takes the sweep that sums dy, which is also the one that writes `dresidual`."""
+    others = (wanted.dresidual, wanted.dweight, wanted.dbias)
+    return norm.source is not Source.RUNNING or any(gradient is not None for gradient in others)
+
+
+class Backend(Protocol):
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why these kernels cannot run on the device, if they cannot."""
+
+    def rows_forward(self, norm: RowNorm, given: RowOperands, results: RowResults) -> Launch: ...
+
+    def rows_backward(self, norm: RowNorm, given: RowBackwardOperands, wanted: Gradients) -> Launch:
+        """`dresidual` is `dx` in another dtype."""
+
+    def moments(self, view: ChannelView, report: Report, tensors: MomentTensors) -> Launch: ...
+
+    def merge(self, report: Report, tensors: MomentTensors) -> Launch:
+        """Pools the ranks' states in a fixed order."""
+
+    def channels_forward(self, norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch: ...
+
+    def channels_backward(
+        self,
+        norm: ChannelNorm,
+        given: ChannelBackwardOperands,
+        wanted: Gradients,
+        sum_over_ranks: Callable[[Tensor], None] | None,
+    ) -> Launch:
+        """`sum_over_ranks` is applied to the sums, [2, statistics], that dx takes from the whole batch."""
