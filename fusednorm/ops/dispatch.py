@@ -1,0 +1,169 @@
+"""Chooses the back end for a call, and the path by which it is reached."""
+
+import importlib.util
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusednorm import compat, kernels
+
+BACKENDS = ("auto", "triton", "cpu", "reference", "torch")
+VARIABLE = "FUSEDNORM_BACKEND"
+_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+_COMPILERS = {"cpu": "numba", "triton": "triton"}
+
+logger = logging.getLogger("fusednorm")
+
+
+class Path(Enum):
+    KERNELS = "kernels"
+    CUSTOM_OP = "kernels, as a custom op"
+    REFERENCE = "the reference maths"
+    TORCH = "torch's operator"
+
+
+class Route(NamedTuple):
+    path: Path
+    backend: str
+    reason: str
+
+
+class _Choice(threading.local):
+    # Not a ContextVar, which torch.compile cannot read.
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+choice = _Choice()
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}, but got {name!r}")
+    return name
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force a back end ("auto", "triton", "cpu", "reference" or "torch") for this thread's forward calls."""
+    previous, choice.name = choice.name, _checked(name, "the back end")
+    try:
+        yield
+    finally:
+        choice.name = previous
+
+
+@cache
+def _obstacle(backend: str, device: torch.device) -> str | None:
+    if importlib.util.find_spec(_COMPILERS[backend]) is None:
+        return f"{_COMPILERS[backend].title()} is not installed"
+    try:
+        return kernels.load(backend).obstacle(device)
+    except ImportError as error:
+        return f"{_COMPILERS[backend].title()} cannot be imported: {error}"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@compat.constant_under_compile
+def _can_serve(backend: str, device: torch.device, forced: bool) -> bool:
+    if (obstacle := _obstacle(backend, device)) is None:
+        return True
+    if forced:
+        raise RuntimeError(f"the {backend} back end was forced, but {obstacle}")
+    _warn_once(f"fusednorm uses torch's operators on {device.type}, with torch's speed and accuracy: {obstacle}")
+    return False
+
+
+def choose(device: torch.device) -> tuple[str, str]:
+    """The back end for a device, and why."""
+    name = choice.name or _checked(os.environ.get(VARIABLE) or "auto", VARIABLE)
+    if name == "auto":
+        if device.type in _BY_DEVICE and _can_serve(_BY_DEVICE[device.type], device, False):
+            return _BY_DEVICE[device.type], f"it serves {device.type}"
+        return "torch", f"no kernels run on {device.type}"
+    if device.type == "meta":
+        return "torch", "a meta tensor has no values"
+    if name in _COMPILERS:
+        _can_serve(name, device, True)
+    return name, "use_backend chose it" if choice.name else f"{VARIABLE} chose it"
+
+
+def _foreign(tensors: Sequence[Tensor]) -> str | None:
+    """What about these tensors only torch's own operators understand."""
+    for tensor in tensors:
+        if type(tensor) not in compat.PLAIN_TENSORS and type(tensor) not in compat.TRACED_TENSORS:
+            return f"an operand is a {type(tensor).__name__}"
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return "an operand is nested, sparse or in oneDNN's layout"
+    return None
+
+
+def _towards_kernels(backend: str, reason: str, tensors: Sequence[Tensor]) -> Route:
+    if compat.transforms_active() or compat.forward_ad_active():
+        return Route(Path.REFERENCE, backend, "torch.func or forward-mode AD is active")
+    if torch.compiler.is_compiling() or compat.dispatch_modes():
+        return Route(Path.CUSTOM_OP, backend, "a compiler or a dispatch mode is watching")
+    for tensor in tensors:
+        if type(tensor) in compat.TRACED_TENSORS:
+            return Route(Path.CUSTOM_OP, backend, "an operand is being traced")
+        if not compat.has_storage(tensor):
+            return Route(Path.REFERENCE, backend, "an operand is batched")
+        if compat.is_lazy(tensor):  # the dispatcher makes it real
+            return Route(Path.CUSTOM_OP, backend, "an operand is lazily negated or zero")
+    return Route(Path.KERNELS, backend, reason)
+
+
+def _forward_route(x: Tensor, tensors: Sequence[Tensor], collective: bool, takes_complex: bool) -> Route:
+    if compat.is_exporting():
+        return Route(Path.TORCH, "torch", "the model is being exported")
+    if foreign := _foreign(tensors):
+        return Route(Path.TORCH, "torch", foreign)
+    backend, reason = choose(x.device)
+    if backend == "torch":
+        return Route(Path.TORCH, backend, reason)
+    if x.is_complex() and not takes_complex:
+        return Route(Path.TORCH, "torch", "the input is complex")
+    if backend == "reference":
+        return Route(Path.REFERENCE, backend, reason)
+    if not collective and not x.numel():
+        return Route(Path.REFERENCE, backend, "the input is empty")
+    return _towards_kernels(backend, reason, tensors)
+
+
+def _logged(op: str, x: Tensor, chosen: Route) -> Route:
+    if not torch.compiler.is_dynamo_compiling() and logger.isEnabledFor(logging.DEBUG):
+        how = f"{chosen.backend} " * (chosen.path in (Path.KERNELS, Path.CUSTOM_OP)) + chosen.path.value
+        shape = "nested" if x.is_nested else list(x.shape)
+        logger.debug("%s of %s %s on %s takes %s: %s", op, x.dtype, shape, x.device, how, chosen.reason)
+    return chosen
+
+
+def route(op: str, x: Tensor, *others: Tensor | None, collective: bool = False, takes_complex: bool = False) -> Route:
+    """In a `collective` call, a rank whose input is empty must still do what the other ranks do."""
+    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    return _logged(op, x, _forward_route(x, tensors, collective, takes_complex))
+
+
+def route_backward(op: str, backend: str, x: Tensor, *others: Tensor | None) -> Route:
+    """The back end is that of forward."""
+    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    if torch.is_grad_enabled():
+        chosen = Route(Path.REFERENCE, backend, "the gradients must themselves be differentiable")
+    elif foreign := _foreign(tensors):
+        chosen = Route(Path.REFERENCE, backend, foreign)
+    else:
+        chosen = _towards_kernels(backend, "forward did", tensors)
+    return _logged(f"{op}_backward", x, chosen)
