@@ -2,11 +2,13 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from fusednorm.ops.cache import forget_plans
 from fusednorm.train.records import write_json
 from fusednorm.train.settings import UsageError
 
@@ -28,9 +30,20 @@ def _trials(for_rows: bool) -> dict[str, Any]:
     return trials
 
 
-def _sampler(work: Workload, step: Callable[[], Any], rules: Any, limit: float) -> Sampler:
-    from fusednorm.kernels.triton.plans import use_rules
+@contextmanager
+def use_rules(trial: Any) -> Iterator[None]:
+    from fusednorm.kernels.triton import plans
 
+    previous, plans.rules = plans.rules, trial
+    forget_plans()
+    try:
+        yield
+    finally:
+        plans.rules = previous
+        forget_plans()
+
+
+def _sampler(work: Workload, step: Callable[[], Any], rules: Any, limit: float) -> Sampler:
     with use_rules(rules):
         if not (error := work.error(step())) <= limit:
             raise ArithmeticError(f"wrong result: off by {error:.2g}")

@@ -4,9 +4,9 @@ from fusednorm import functional
 from fusednorm.adapters import register_adapter
 from fusednorm.conversion import convert, explain, revert
 from fusednorm.fusions import AddNorm, NormActivation
-from fusednorm.kernels import use_backend
 from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
 from fusednorm.moments import std, std_mean, var, var_mean
+from fusednorm.ops.dispatch import use_backend
 
 __version__ = "0.1.0"
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusednorm import functional, routing
+from fusednorm import compat, functional
 from fusednorm.modules import run_batch_norm
 
 Adapter = Callable[..., Any]
@@ -33,7 +33,7 @@ def _timm_batch_norm_act(module: Any, x: Tensor) -> Tensor:
         raise AssertionError(f"expected 4D input (got {x.dim()}D input)")  # timm's exception type
     drop, act = module.drop, module.act
     name = _ACTIVATION_NAMES.get(type(act)) if getattr(act, "approximate", "none") == "none" else None
-    if name is None or type(drop) is not nn.Identity or routing.has_hooks(act) or routing.has_hooks(drop):
+    if name is None or type(drop) is not nn.Identity or compat.has_hooks(act) or compat.has_hooks(drop):
         return act(drop(run_batch_norm(module, x)))
     return run_batch_norm(module, x, name)
 
@@ -90,8 +90,8 @@ def adapted_class(original: type) -> type[nn.Module] | None:
 @cache
 def _subclass(original: type[nn.Module], adapter: Adapter) -> type[nn.Module]:
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and routing.is_fx_leaf(self, args[0]):
-            return routing.fx_call(self, *args, **kwargs)
+        if args and compat.is_fx_leaf(self, args[0]):
+            return compat.fx_call(self, *args, **kwargs)
         return adapter(self, *args, **kwargs)
 
     def scriptable_forward(self: Any, x: Tensor) -> Tensor:
@@ -105,5 +105,5 @@ def _subclass(original: type[nn.Module], adapter: Adapter) -> type[nn.Module]:
         # TorchScript cannot take *args. Callers may pass the one argument by the original's name.
         scriptable_forward.__code__ = scriptable_forward.__code__.replace(co_varnames=names)
         members["forward"] = scriptable_forward
-        members["_original_forward"] = routing.renamed(original.forward, "_original_forward")
+        members["_original_forward"] = compat.renamed(original.forward, "_original_forward")
     return type(f"Fused{original.__name__}", (Adapted, original), members)

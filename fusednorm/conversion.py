@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from fusednorm import adapters, modules, routing
+from fusednorm import adapters, compat, modules
 from fusednorm.fusions import AddNorm, NormActivation
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -76,7 +76,7 @@ def revert(model: Model) -> Model:
 
 
 def _is_norm_like(module: nn.Module) -> bool:
-    if isinstance(module, (*_FUSED, routing.NormBase)):
+    if isinstance(module, (*_FUSED, compat.NormBase)):
         return True
     is_container = isinstance(module, AddNorm | NormActivation | nn.Sequential)
     return not is_container and bool(_NORM_NAME.search(type(module).__name__))

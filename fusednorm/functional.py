@@ -5,13 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusednorm import norms, routing
+from fusednorm import compat
 from fusednorm.ops import checks
+from fusednorm.ops.batch_norm import batch_norm as _batch_norm
+from fusednorm.ops.group_norm import group_norm as _group_norm
+from fusednorm.ops.rows import row_norm as _row_norm
 
 __all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
 
-@routing.fx_leaf
+def _hashable(shape: Sequence[int]) -> Sequence[int]:
+    return tuple(shape) if isinstance(shape, list) else shape
+
+
+@compat.fx_leaf
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -22,10 +29,11 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`. `out_dtype` overrides the result's dtype, even under autocast."""
-    return norms.row_norm("layer_norm", input, None, normalized_shape, weight, bias, eps, 0.0, out_dtype)[0]
+    y, _, _ = _row_norm(("layer_norm", _hashable(normalized_shape), eps, 0.0, out_dtype), input, None, weight, bias)
+    return y
 
 
-@routing.fx_leaf
+@compat.fx_leaf
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -36,10 +44,12 @@ def rms_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`, scaling by `weight + weight_offset` (1 for Gemma)."""
-    return norms.row_norm("rms_norm", input, None, normalized_shape, weight, None, eps, weight_offset, out_dtype)[0]
+    options = ("rms_norm", _hashable(normalized_shape), eps, weight_offset, out_dtype)
+    y, _, _ = _row_norm(options, input, None, weight, None)
+    return y
 
 
-@routing.fx_leaf
+@compat.fx_leaf
 def add_layer_norm(
     input: Tensor,
     residual: Tensor,
@@ -52,10 +62,12 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(layer_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion."""
     checks.is_tensor("add_layer_norm", "residual", residual)
-    return norms.row_norm("add_layer_norm", input, residual, normalized_shape, weight, bias, eps, 0.0, out_dtype)
+    options = ("add_layer_norm", _hashable(normalized_shape), eps, 0.0, out_dtype)
+    y, total, _ = _row_norm(options, input, residual, weight, bias)
+    return y, total
 
 
-@routing.fx_leaf
+@compat.fx_leaf
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
@@ -68,12 +80,12 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion."""
     checks.is_tensor("add_rms_norm", "residual", residual)
-    return norms.row_norm(
-        "add_rms_norm", input, residual, normalized_shape, weight, None, eps, weight_offset, out_dtype
-    )
+    options = ("add_rms_norm", _hashable(normalized_shape), eps, weight_offset, out_dtype)
+    y, total, _ = _row_norm(options, input, residual, weight, None)
+    return y, total
 
 
-@routing.fx_leaf
+@compat.fx_leaf
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -88,12 +100,12 @@ def batch_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`activation(batch_norm(input) + residual)`, with "relu", "silu" or "gelu"; otherwise as torch's."""
-    return norms.batch_norm(
-        input, running_mean, running_var, weight, bias, training, momentum, eps, activation, residual
-    )
+    options = (training, momentum, eps, activation, None)
+    y, _ = _batch_norm(options, input, residual, weight, bias, running_mean, running_var, None)
+    return y
 
 
-@routing.fx_leaf
+@compat.fx_leaf
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -104,8 +116,10 @@ def group_norm(
     activation: str | None = None,
 ) -> Tensor:
     """`activation(group_norm(input))`, with "relu", "silu" or "gelu"; otherwise as torch's."""
-    return norms.group_norm(input, num_groups, weight, bias, eps, activation)
+    checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
+    y, _ = _group_norm((num_groups, eps, activation), input, weight, bias)
+    return y
 
 
 for _function in layer_norm, rms_norm, batch_norm, group_norm:
-    routing.script_like(_function, getattr(torch.nn.functional, _function.__name__))
+    compat.script_like(_function, getattr(torch.nn.functional, _function.__name__))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusednorm import routing
+from fusednorm import compat
 from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
 from fusednorm.ops import checks
 
@@ -26,9 +26,9 @@ class NormActivation(nn.Module):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
             norm = self.norm
-            if routing.is_fx_leaf(self, input):
-                return routing.fx_call(self, input, residual)
-            if isinstance(input, Tensor) and not routing.has_hooks(norm):
+            if compat.is_fx_leaf(self, input):
+                return compat.fx_call(self, input, residual)
+            if isinstance(input, Tensor) and not compat.has_hooks(norm):
                 if type(norm) in _BATCH_NORMS:
                     return norm._activated(input, self.activation, residual)  # type: ignore[operator]
                 if type(norm) is GroupNorm and residual is None:
@@ -54,9 +54,9 @@ class AddNorm(nn.Module):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
             norm = self.norm
-            if routing.is_fx_leaf(self, input):
-                return routing.fx_call(self, input, residual)
-            if residual is not None and type(norm) in (LayerNorm, RMSNorm) and not routing.has_hooks(norm):
+            if compat.is_fx_leaf(self, input):
+                return compat.fx_call(self, input, residual)
+            if residual is not None and type(norm) in (LayerNorm, RMSNorm) and not compat.has_hooks(norm):
                 return norm._added(input, residual)  # type: ignore[operator]
         total = input if residual is None else input + residual
         return self.norm(total), total

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusednorm import functional, norms, routing
+from fusednorm import compat, functional
 from fusednorm.ops import checks, distributed
+from fusednorm.ops.batch_norm import batch_norm
 
 
 class _RowNorm(nn.Module):
@@ -45,8 +46,8 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if routing.is_fx_leaf(self, input):
-                return routing.fx_call(self, input)
+            if compat.is_fx_leaf(self, input):
+                return compat.fx_call(self, input)
             shape = self.normalized_shape
             return functional.layer_norm(input, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype)
         y = F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -85,8 +86,8 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if routing.is_fx_leaf(self, input):
-                return routing.fx_call(self, input)
+            if compat.is_fx_leaf(self, input):
+                return compat.fx_call(self, input)
             shape, offset, dtype = self.normalized_shape, self.weight_offset, self.out_dtype
             return functional.rms_norm(input, shape, self.weight, self.eps, weight_offset=offset, out_dtype=dtype)
         weight = self.weight
@@ -104,11 +105,11 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
 class GroupNorm(nn.GroupNorm):
     """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last."""
 
-    _torch_forward = routing.renamed(nn.GroupNorm.forward, "_torch_forward")
+    _torch_forward = compat.renamed(nn.GroupNorm.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return routing.fx_call(self, input) if routing.is_fx_leaf(self, input) else self._activated(input, None)
+            return compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, None)
         return self._torch_forward(input)
 
     def _activated(self, x: Tensor, activation: str | None) -> Tensor:
@@ -126,19 +127,19 @@ def run_batch_norm(
     if momentum is None and counter is None:
         momentum = 0.0
     training = training or (mean is None and var is None)
-    return norms.batch_norm(
-        x, mean, var, module.weight, module.bias, training, momentum, module.eps, activation, residual, counter, ranks
-    )
+    options = (training, momentum, module.eps, activation, ranks)
+    y, _ = batch_norm(options, x, residual, module.weight, module.bias, mean, var, counter)
+    return y
 
 
-class FusedBatchNorm(routing.BatchNormBase):
+class FusedBatchNorm(compat.BatchNormBase):
     """What the BatchNorm modules share."""
 
-    _torch_forward = routing.renamed(routing.BatchNormBase.forward, "_torch_forward")
+    _torch_forward = compat.renamed(compat.BatchNormBase.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return routing.fx_call(self, input) if routing.is_fx_leaf(self, input) else self._activated(input, None)
+            return compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, None)
         return self._torch_forward(input)
 
     def _activated(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
@@ -205,12 +206,12 @@ class SyncBatchNorm(FusedBatchNorm):
         A subclass with its own `forward` is left alone with a warning: replacing it would drop what it adds.
         """
         replacements: dict[nn.Module, nn.Module] = {}
-        plain = (routing.BatchNormBase.forward, nn.SyncBatchNorm.forward, FusedBatchNorm.forward)
+        plain = (compat.BatchNormBase.forward, nn.SyncBatchNorm.forward, FusedBatchNorm.forward)
         for name, norm in module.named_modules():
-            if isinstance(norm, routing.BatchNormBase) and type(norm).forward in plain:
+            if isinstance(norm, compat.BatchNormBase) and type(norm).forward in plain:
                 replacements[norm] = nn.SyncBatchNorm.convert_sync_batchnorm(norm, process_group)
                 replacements[norm].__class__ = cls
-            elif isinstance(norm, routing.BatchNormBase):
+            elif isinstance(norm, compat.BatchNormBase):
                 message = f"{name or 'the module'} ({type(norm).__name__}) has its own forward and is not synchronised"
                 warnings.warn(message, stacklevel=2)
         for path, norm in list(module.named_modules(remove_duplicate=False)):

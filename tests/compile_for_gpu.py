@@ -4,6 +4,7 @@ Run in its own process: Triton decides at import whether it interprets.
 """
 
 import json
+import re
 import sys
 from unittest import mock
 
@@ -14,9 +15,12 @@ from triton.backends.compiler import GPUTarget
 import fusednorm
 from cases import CASES
 from fusednorm import functional as fn
-from fusednorm import kernels
-from fusednorm.kernels.triton.launch import Launcher
+from fusednorm.kernels.triton import probe
+from fusednorm.kernels.triton.launch import Build
+from fusednorm.ops import dispatch
 from helpers import BF16, F16, F32, F64, as_tuple, channels_last
+
+REGISTERS = 72
 
 
 def differentiate(call, *inputs):
@@ -25,17 +29,23 @@ def differentiate(call, *inputs):
     torch.autograd.grad(outputs, leaves, [torch.empty_like(y) for y in outputs])
 
 
-def workloads():
-    def case(name, shape, dtype, arrange=lambda x: x):
-        differentiate(CASES[name].fused, *(arrange(x) if x.dim() > 1 else x for x in CASES[name].inputs(shape, dtype)))
+def case(name, shape, dtype, arrange=lambda x: x):
+    differentiate(CASES[name].fused, *(arrange(x) if x.dim() > 1 else x for x in CASES[name].inputs(shape, dtype)))
 
-    for dtype in BF16, F16, F32, F64:
-        case("layer_norm", (3, 256), dtype)
-        case("batch_norm", (3, 16, 64), dtype, channels_last if dtype in (F16, F64) else torch.clone)
-    case("add_rms_norm", (3, 250), BF16)
+
+def every_kernel():
     case("add_layer_norm", (2, 20000), BF16)
-    case("rms_norm", (2, 20000), F64)
     case("batch_norm_add_relu", (3, 16, 64), BF16, channels_last)
+
+
+def every_option():
+    for dtype in F16, F32, F64:
+        case("layer_norm", (3, 256), dtype)
+    case("batch_norm", (3, 16, 49), BF16)
+    case("batch_norm", (3, 16, 64), F32)
+    fn.layer_norm(torch.empty(3 * 256 + 1)[1:].view(3, 256), (256,))
+    case("add_rms_norm", (3, 250), BF16)
+    case("rms_norm", (2, 20000), F64)
     case("batch_norm_eval_add_silu", (3, 16, 49), F16)
     case("batch_norm_eval", (1, 2, 1), F16)
     case("batch_norm_gelu", (3, 16, 64), F64, channels_last)
@@ -55,48 +65,82 @@ def workloads():
     differentiate(lambda x: fn.batch_norm(x, None, None, training=True), huge)
 
 
+class StubLauncher:
+    """Stands for the driver's, and keeps the arguments of each launch."""
+
+    calls = []  # noqa: RUF012
+
+    def __init__(self, *_):
+        pass
+
+    def __call__(self, *arguments):
+        self.calls.append(arguments)
+
+
 def stub_driver(arch):
     target = GPUTarget("cuda", int(arch), 32) if arch.isdigit() else GPUTarget("hip", arch, 64)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 7)
+    driver.launcher_cls = StubLauncher
     driver.utils.get_device_properties.return_value = {"max_shared_mem": 2**16}
-    driver.utils.load_binary.return_value = (1, 2, 32, 0, 1024)
+    driver.utils.load_binary.return_value = (1, 2, REGISTERS, 0, 1024)
     triton.runtime.driver.set_active(driver)
-    return driver.launcher_cls.return_value
+
+
+def as_the_driver_sees(arguments):
+    """Without the three that only hooks use."""
+    values = [a.data_ptr() if isinstance(a, torch.Tensor) else 0 if a is None else a for a in arguments]
+    return values[:6] + values[9:]
+
+
+def thread_shapes(ttgir):
+    """The threads of a warp along each axis, for every load of a tile."""
+    layouts = dict(re.findall(r"(#blocked\d*) = .*threadsPerWarp = (\[.*?\])", ttgir))
+    return [json.loads(layouts[name]) for name in re.findall(r"tt\.load .*tensor<\d+x.*(#blocked\d*)>", ttgir)]
+
+
+def describe(build, code, programs, tensors):
+    launcher, ptx = build.launcher, code.asm.get("ptx", "")
+    present = {name: tensor is not None for name, tensor in zip(launcher.function.arg_names, tensors, strict=False)}
+    after_reduction = re.split(r"shfl\.sync", ptx, maxsplit=1)[-1]
+    return {
+        "kernel": launcher.function.__name__,
+        "binary": len(code.kernel),
+        "options": present | dict(zip(launcher.constants, build.constants, strict=True)),
+        "numbers": sorted({code.src.signature[name] for name in launcher.numbers}),
+        "programs": programs,
+        "wave": build.wave,
+        "warps": build.warps,
+        "wide_loads": "ld.global.v4" in ptx,
+        "loads_after_reduction": after_reduction.count("ld.global"),
+        "thread_shapes": thread_shapes(code.asm["ttgir"]),
+    }
 
 
 def main(arch):
-    start_kernel, report = stub_driver(arch), []
+    stub_driver(arch)
+    bind, report = Build.bind, []
 
-    def launch(self, programs, *arguments):
-        # The first call goes through Triton's binder, and the second around it.
-        self.builds.clear()
-        for _ in range(2):
-            self.run_compiled(0, programs, *arguments)
-        (build,) = self.builds.values()
-        bound, direct = (
-            [a for a in call.args if type(a).__name__ != "LazyDict"] for call in start_kernel.call_args_list
-        )
-        start_kernel.reset_mock()
-        names, signature = self.function.arg_names, build.src.signature
-        report.append(
-            {
-                "kernel": self.function.__name__,
-                "binary": len(build.asm["cubin" if arch.isdigit() else "hsaco"]),
-                "same_launch": all(a is b or a == b for a, b in zip(bound, direct, strict=True)),
-                "options": {
-                    name: str(value is not None if not name.isupper() else value)
-                    for name, value in zip(names, [*arguments[1], *arguments[2], *arguments[3]], strict=True)
-                },
-                "numbers": sorted({signature[name] for name in names[len(arguments[1]) :][: len(arguments[2])]}),
-            }
-        )
+    def bind_and_compare(build, programs, **numbers):
+        direct, launcher = bind(build, programs, **numbers), build.launcher
 
+        def launch(*tensors):
+            direct(*tensors)
+            scalars = [numbers[name] for name in launcher.numbers]
+            code = launcher.function[(programs,)](*tensors, *scalars, *build.constants, num_warps=build.warps)
+            ours, tritons = map(as_the_driver_sees, StubLauncher.calls[-2:])
+            is_same_code = code is build.compiled or code in build.misaligned.values()
+            report.append(describe(build, code, programs, tensors) | {"same_launch": ours == tritons and is_same_code})
+
+        return launch
+
+    assert probe.build_obstacle(-1) is None and len(StubLauncher.calls) == 1
     with (
-        mock.patch.object(Launcher, "__call__", launch),
-        mock.patch.object(kernels, "choose", return_value="triton"),
-        mock.patch("torch.version.hip", None),
+        mock.patch.object(Build, "bind", bind_and_compare),
+        mock.patch.object(dispatch, "choose", return_value=("triton", "")),
     ):
-        workloads()
+        every_kernel()
+        if arch == "90":
+            every_option()
     print(json.dumps(report))
 
 

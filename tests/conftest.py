@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import fusednorm
 import helpers
-from fusednorm import kernels
+from fusednorm.ops.cache import forget_plans
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -53,7 +53,7 @@ def _serve(name, request, monkeypatch):
     if name == "triton":
         pytest.importorskip("triton")
         request.getfixturevalue("faithful_interpreter")
-    helpers.watch_primitives(kernels.load(name), monkeypatch.setattr)
+    helpers.watch_primitives(name)
     on_gpu = name == "triton" and torch.cuda.is_available()
     monkeypatch.setattr(helpers, "DEVICE", "cuda" if on_gpu else "cpu")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -78,15 +78,21 @@ def triton(request, monkeypatch):
 
 
 @pytest.fixture
-def small_triton_tiles():
+def fresh_plans():
+    """For tests that change what a plan is made from."""
+    forget_plans()
+    yield
+    forget_plans()
+
+
+@pytest.fixture
+def small_triton_tiles(fresh_plans, monkeypatch):
     """Small inputs then take the paths of large ones: streamed rows, long loops and many parts."""
     plans = pytest.importorskip("fusednorm.kernels.triton.plans")
-    small = plans.Rules(
-        widest_forward=64, stream_tile=64, widest_backward=64, backward_tile=64, backward_per_sm=1, channel_tile=128
-    )
-    with plans.use_rules(small), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plans, "_multiprocessors", lambda device: 3)
-        yield
+    small = plans.Rules(widest_forward=64, stream_tile=64, widest_backward=64, backward_tile=64, channel_tile=128)
+    parts_for = plans.parts_for
+    monkeypatch.setattr(plans, "rules", small)
+    monkeypatch.setattr(plans, "parts_for", lambda tiling, wave, *_: parts_for(tiling, 3 * tiling.columns))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Inputs, float64 textbook formulas, and the comparison that most tests share."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -8,6 +9,9 @@ from pathlib import Path
 
 import torch
 from torch.nn import functional as F
+
+from fusednorm import kernels
+from fusednorm.ops.cache import forget_plans
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 DTYPES = [F32, BF16, F16, F64]
@@ -19,15 +23,24 @@ DEVICE = "cpu"
 _watchers = []
 
 
-def watch_primitives(backend, assign=setattr):
-    for name in PRIMITIVES:
+@functools.cache
+def watch_primitives(name):
+    """From now on, every launch of this back end is reported to `primitive_calls`."""
+    backend = kernels.load(name)
+    for primitive in PRIMITIVES:
 
-        def watched(*args, name=name, primitive=getattr(backend, name)):  # noqa: B008
-            for calls in _watchers:
-                calls.append(name)
-            return primitive(*args)
+        def plan(*args, primitive=primitive, planner=getattr(backend, primitive)):  # noqa: B008
+            launch = planner(*args)
 
-        assign(backend, name, watched)
+            def watched(*tensors):
+                for calls in _watchers:
+                    calls.append(primitive)
+                launch(*tensors)
+
+            return watched
+
+        setattr(backend, primitive, plan)
+    forget_plans()
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from torch import nn
 
 import fusednorm
 import helpers
-from fusednorm import kernels
 from helpers import BF16, F64, assert_near, channels_last, on_kernels, randn
 
 CHECKS = {}
@@ -168,7 +167,7 @@ def run_rank(rank, backend, folder):
         torch.cuda.set_device(rank)
     store = f"file://{folder}/store"
     dist.init_process_group("nccl" if use_nccl else "gloo", store, timedelta(seconds=240), 2, rank)
-    helpers.watch_primitives(kernels.load(backend))
+    helpers.watch_primitives(backend)
     outcomes = {}
     for name, function in CHECKS.items():
         try:

@@ -1,54 +1,131 @@
+import logging
 import threading
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import fusednorm
+from cases import CASES
 from fusednorm import functional as fn
-from fusednorm import kernels
-from helpers import on_kernels, primitive_calls, randn, run_python
+from fusednorm.ops import dispatch
+from helpers import as_tuple, assert_near, on_kernels, primitive_calls, randn, run_python
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+def chosen(device=CPU):
+    return dispatch.choose(device)[0]
+
+
+@pytest.fixture
+def unprobed(fresh_plans):
+    dispatch._obstacle.cache_clear()
+    dispatch._warn_once.cache_clear()
+    yield
+    dispatch._obstacle.cache_clear()
 
 
 def test_the_device_picks_unless_one_is_forced(monkeypatch):
-    x = torch.ones(2)
-    assert (kernels.choose(x), kernels.choose(x.to("meta"))) == ("cpu", "torch")
+    assert (chosen(), chosen(torch.device("meta"))) == ("cpu", "torch")
     monkeypatch.setenv("FUSEDNORM_BACKEND", "reference")
-    assert kernels.choose(x) == "reference"
+    assert chosen() == "reference"
     with fusednorm.use_backend("auto"):
-        assert kernels.choose(x) == "cpu"
-    assert kernels.choose(x) == "reference"
+        assert chosen() == "cpu"
+    assert chosen() == "reference"
 
 
 def test_a_forced_back_end_belongs_to_its_thread():
     seen = []
     with fusednorm.use_backend("reference"):
-        other = threading.Thread(target=lambda: seen.append(kernels.choose(torch.ones(1))))
+        other = threading.Thread(target=lambda: seen.append(chosen()))
         other.start()
         other.join()
     assert seen == ["cpu"]
 
 
 def test_unknown_names_are_refused(monkeypatch):
-    with pytest.raises(ValueError, match="auto, triton, cpu, reference"), fusednorm.use_backend("cuda"):
+    with pytest.raises(ValueError, match="auto, triton, cpu, reference, torch"), fusednorm.use_backend("cuda"):
         pass
+    fusednorm.var(torch.ones(2))
     monkeypatch.setenv("FUSEDNORM_BACKEND", "gpu")
     with pytest.raises(ValueError, match="FUSEDNORM_BACKEND"):
         fusednorm.var(torch.ones(2))
 
 
-def test_a_back_end_that_cannot_serve_says_why(monkeypatch):
+@pytest.mark.parametrize("name", CASES)
+def test_the_torch_back_end_runs_torchs_operators(cpu, monkeypatch, name):
+    inputs = CASES[name].inputs()
+    want = as_tuple(CASES[name].fused(*inputs))
+    monkeypatch.setenv("FUSEDNORM_BACKEND", "torch")
+    for forced in "torch", None:
+        with (
+            mock.patch.object(dispatch.choice, "name", forced),
+            primitive_calls() as calls,
+            torch.profiler.profile() as profile,
+        ):
+            got = as_tuple(CASES[name].fused(*inputs))
+        operators = {event.name.removeprefix("aten::") for event in profile.events()}
+        assert not calls and any(operator in name for operator in operators if operator.endswith(("norm", "_mean")))
+        assert_near(got[0], want[0], 1e-5)
+
+
+def test_the_torch_back_end_gives_a_converted_model_torchs_bits():
+    model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.LayerNorm(5)), randn(3, 4, 5, offset=100)
+    want = model(x)
+    with fusednorm.use_backend("torch"):
+        assert torch.equal(fusednorm.convert(model)(x), want)
+    assert not torch.equal(model(x), want)
+
+
+def test_each_new_plan_is_logged_with_its_reason(fresh_plans, caplog):
+    x = randn(3, 5).requires_grad_()
+    with caplog.at_level(logging.DEBUG, "fusednorm"):
+        for _ in range(3):
+            fn.layer_norm(x, (5,)).backward(x.detach())
+        torch.autograd.grad(fn.layer_norm(x, (5,)), x, x, create_graph=True)
+        with fusednorm.use_backend("torch"):
+            fn.layer_norm(x, (5,))
+    assert [record.message for record in caplog.records if record.levelno == logging.DEBUG] == [
+        "layer_norm of torch.float32 [3, 5] on cpu takes cpu kernels: it serves cpu",
+        "layer_norm_backward of torch.float32 [3, 5] on cpu takes cpu kernels: forward did",
+        "layer_norm_backward of torch.float32 [3, 5] on cpu takes the reference maths: "
+        "the gradients must themselves be differentiable",
+        "layer_norm of torch.float32 [3, 5] on cpu takes torch's operator: use_backend chose it",
+    ]
+
+
+def test_a_forced_back_end_that_cannot_serve_says_why(unprobed, monkeypatch):
+    probe = pytest.importorskip("fusednorm.kernels.triton.probe")
     with torch._subclasses.FakeTensorMode():
         on_gpu = torch.empty(2, device="cuda")
     with fusednorm.use_backend("cpu"), pytest.raises(RuntimeError, match="input is on cuda"):
         fusednorm.var(on_gpu)
-    monkeypatch.setattr(kernels, "HAS_TRITON", True)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(probe._probe, "interpreted", False)
     with fusednorm.use_backend("triton"), pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
         fusednorm.var(torch.ones(2))
-    monkeypatch.setattr(kernels, "HAS_TRITON", False)
-    with fusednorm.use_backend("triton"), pytest.raises(RuntimeError, match="not installed"):
-        fusednorm.var(torch.ones(2))
-    assert kernels.choose(on_gpu) == "torch"
+
+
+@pytest.mark.parametrize("cause", ["not installed", "needs a C compiler", "cannot build for this GPU.*sm_60"])
+def test_without_a_working_triton_auto_warns_once_and_a_forced_one_raises(unprobed, monkeypatch, cause):
+    probe = pytest.importorskip("fusednorm.kernels.triton.probe")
+
+    def refuse(*_):
+        raise RuntimeError("ptxas fatal: Value 'sm_60' is not defined")
+
+    monkeypatch.setattr(probe._probe, "interpreted", False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(probe, "Build", refuse)
+    monkeypatch.setenv("CC", "no-such-compiler" if "compiler" in cause else "sh")
+    if cause == "not installed":
+        monkeypatch.setitem(dispatch._COMPILERS, "triton", "no_such_triton")
+    with pytest.warns(RuntimeWarning, match=cause):
+        assert chosen(GPU) == "torch"
+    with warnings.catch_warnings(action="error"):
+        assert (chosen(GPU), chosen(torch.device("cuda", 1)), chosen(CPU)) == ("torch", "torch", "cpu")
+    with fusednorm.use_backend("triton"), pytest.raises(RuntimeError, match=f"was forced, but .*{cause}"):
+        chosen(GPU)
 
 
 def test_backward_uses_the_back_end_of_forward(backend):

@@ -11,6 +11,7 @@ import torch
 import fusednorm
 import helpers
 from cases import CASES
+from fusednorm import compat
 from fusednorm.kernels.cpu import launch
 from helpers import assert_near, randn, run_python
 
@@ -71,39 +72,23 @@ def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
     assert later_builds == builds and later_memory - memory < 100_000
 
 
-def test_batch_size_is_in_no_triton_constant():
-    plans = pytest.importorskip("fusednorm.kernels.triton.plans")
-    from fusednorm.kernels.layout import ChannelView
-
-    for planner in (
-        lambda n: plans.rows_forward_plan(n, 768),
-        lambda n: plans.rows_backward_plan(n, 768, -1),
-        lambda n: plans.channel_plan(ChannelView(1, n, 64, 49), -1),
-        lambda n: plans.channel_plan(ChannelView(1, n, 64, 1), -1),
-        lambda n: plans.channel_plan(ChannelView(n, 1, 64, 256, 2), -1),
-        lambda n: plans.channel_plan(ChannelView(1, 1, n, 768), -1),
-    ):
-        assert len({(planner(n).constants, planner(n).warps) for n in range(2, 1002)}) == 1
-
-
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("layer_norm", (2**26 // width, width)) for width in (256, 4096, 16384, 2**20)]
     + [("batch_norm", shape) for shape in [(2**18, 256), (2**15, 2048), (256, 64, 4096), (512, 2048, 49)]],
     ids=str,
 )
-def test_scratch_stays_under_a_tenth_of_a_large_input(backend, monkeypatch, name, shape):
-    launcher = launch.Pipeline if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch").Launcher
-    monkeypatch.setattr(launcher, "__call__", lambda *_: None)  # only the allocations matter
-    new_empty, allocated = torch.Tensor.new_empty, []
+def test_scratch_stays_under_a_tenth_of_a_large_input(backend, fresh_plans, monkeypatch, name, shape):
+    binder = launch.Pipeline if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch").Build
+    monkeypatch.setattr(binder, "bind", lambda *_, **__: lambda *_: None)  # only the allocations matter
+    allocator, allocated = compat.allocator, []
 
-    def counted(*args, **kwargs):
-        allocated.append(new_empty(*args, **kwargs))
-        return allocated[-1]
+    def counted(*layout):
+        return lambda: allocated.append(allocator(*layout)()) or allocated[-1]
 
     x = torch.empty(shape, dtype=torch.bfloat16, device=helpers.DEVICE, requires_grad=True)
     weight = x.new_ones(shape[1], requires_grad=True)
-    monkeypatch.setattr(torch.Tensor, "new_empty", counted)
+    monkeypatch.setattr(compat, "allocator", counted)
     torch.autograd.grad(CASES[name].fused(x, weight, weight), x, x.detach())
     assert 0 < sum(t.nbytes for t in allocated if t.dtype == torch.float32) < x.nbytes / 10
 

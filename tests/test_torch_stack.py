@@ -97,7 +97,7 @@ def test_opcheck_on_every_op_as_it_is_really_called(backend, arrange):
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusednorm::")}
     assert {op.name() for op in first_calls} == registered
     for op, args in first_calls.items():
-        differentiable = not op.name().endswith(("backward", "statistics"))
+        differentiable = not op.name().endswith("backward")
         leaves = [
             a.detach().requires_grad_(a.requires_grad and differentiable) if torch.is_tensor(a) else a for a in args
         ]

@@ -60,11 +60,17 @@ def test_compile(cpu, tmp_path):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and not torch._dynamo.utils.counters["graph_break"]
 
 
-def test_a_wrong_gradient_fails_the_verdict(tmp_path, monkeypatch):
+def test_a_wrong_gradient_fails_the_verdict(tmp_path, monkeypatch, fresh_plans):
     from fusednorm.kernels import cpu
 
-    right = cpu.channels_backward
-    monkeypatch.setattr(cpu, "channels_backward", lambda norm, dy, *rest: right(norm, -dy, *rest))
+    def with_dx_negated(*plan, right=cpu.channels_backward):
+        def launch(x, residual, weight, bias, stats, dy, dx, *others, run=right(*plan)):  # noqa: B008
+            run(x, residual, weight, bias, stats, dy, dx, *others)
+            dx.neg_()
+
+        return launch
+
+    monkeypatch.setattr(cpu, "channels_backward", with_dx_negated)
     results = train(
         tmp_path, "seeds=[0,1,2]", "trainer.max_steps=50", "trainer.eval_every=50", "batch_size=32", status=1
     )

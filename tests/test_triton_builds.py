@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 from collections import defaultdict
@@ -7,26 +8,75 @@ import pytest
 
 from helpers import run_python
 
-SWITCHES = {"STREAM", "CENTER", "DWEIGHT", "DBIAS", "INTERLEAVED", "HUGE", "POOLED", "ONLY_CENTRE", "ROOT", "BLEND"}
+pytest.importorskip("triton")
+SWITCHES = {"STREAM", "CENTER", "DWEIGHT", "DBIAS", "INTERLEAVED", "HUGE", "POOLED", "MEAN_ONLY", "ROOT", "BLEND"}
 OPTIONAL = {"residual", "weight", "bias", "dtotal", "dresidual", "dweight", "dbias", "sums", "batches", "running_mean"}
+on_sm_90 = pytest.mark.xdist_group("sm_90")
 
 
-@pytest.mark.parametrize("arch", ["80", "90", "gfx942"])
-def test_every_kernel_and_option_compiles_with_no_gpu(arch):
-    pytest.importorskip("triton")
+@functools.cache
+def launches(arch):
+    return json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), arch, TRITON_INTERPRET="0").stdout)
+
+
+def launches_of(*kernels):
+    found = [entry for entry in launches("90") if entry["kernel"] in kernels]
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("arch", ["80", pytest.param("90", marks=on_sm_90), "gfx942"])
+def test_every_kernel_compiles_and_is_launched_as_triton_would(arch):
     from fusednorm.kernels.triton.launch import Launcher
 
-    launches = json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), arch, TRITON_INTERPRET="0").stdout)
-    seen = defaultdict(set)
-    for entry in launches:
+    for entry in launches(arch):
         assert entry["binary"] > 0 and entry["same_launch"], entry
         assert set(entry["numbers"]) <= {"i64", "fp64"}, "a build may not depend on a number, nor round one to float32"
+    kernels = {launcher.function.fn.__name__ for launcher in gc.get_objects() if type(launcher) is Launcher}
+    assert {entry["kernel"] for entry in launches(arch)} == kernels - {"probe_kernel"}
+
+
+@on_sm_90
+def test_every_option_compiles():
+    seen = defaultdict(set)
+    for entry in launches("90"):
         for name, value in entry["options"].items():
             seen[entry["kernel"], name].add(value)
-    kernels = {launcher.function.fn.__name__ for launcher in gc.get_objects() if type(launcher) is Launcher}
-    assert {kernel for kernel, _ in seen} == kernels
     for (kernel, name), values in seen.items():
         if name == "ACTIVATION":
-            assert values == {"None", "relu", "silu", "gelu"}, kernel
+            assert values == {None, "relu", "silu", "gelu"}, kernel
         elif name in SWITCHES | OPTIONAL:
-            assert values == {"True", "False"}, (kernel, name)
+            assert values == {True, False}, (kernel, name)
+
+
+@on_sm_90
+def test_neighbouring_threads_load_neighbouring_partial_results():
+    for entry in launches_of("merge_kernel", "finish_kernel"):
+        shapes = [shape for shape in entry["thread_shapes"] if len(shape) == 3]
+        assert shapes and all(outputs * members >= 8 for _, outputs, members in shapes), entry
+
+
+@on_sm_90
+def test_no_load_of_a_row_waits_for_its_reduction():
+    held = [
+        entry
+        for entry in launches_of("rows_forward_kernel", "rows_backward_kernel")
+        if entry["options"]["BLOCK"] == 256 and entry["options"].get("dx", True)
+    ]
+    assert any(entry["options"].get("dtotal") for entry in held) and any(entry["options"].get("bias") for entry in held)
+    assert not [entry for entry in held if entry["loads_after_reduction"]]
+
+
+@on_sm_90
+def test_7x7_planes_get_wide_loads():
+    packed = [entry for entry in launches("90") if entry["options"].get("PLANES") == 8]
+    assert len({entry["kernel"] for entry in packed}) == 4 and all(entry["wide_loads"] for entry in packed)
+
+
+@on_sm_90
+def test_a_wave_follows_from_the_registers_that_the_driver_reports():
+    huge = [entry for entry in launches("90") if entry["options"].get("HUGE")]
+    assert len(huge) == 4
+    for entry in huge:
+        assert (entry["warps"], entry["wave"]) == (4, 132 * 7)  # 72 registers a thread
+        assert -entry["programs"] % entry["wave"] < entry["programs"] / 50

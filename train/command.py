@@ -9,14 +9,15 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from fusednorm import kernels
+from fusednorm.ops import dispatch
 
 from .settings import UsageError
 
 
 def backend_for(on_gpu: bool) -> str:
     try:
-        return kernels.choose(torch.empty(0, device="cuda" if on_gpu else "cpu"))
+        backend, _ = dispatch.choose(torch.empty(0, device="cuda" if on_gpu else "cpu").device)
+        return backend
     except (RuntimeError, ValueError) as error:
         raise UsageError(str(error)) from None
 

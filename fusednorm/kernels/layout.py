@@ -1,14 +1,16 @@
 """Describes a tensor's memory to the kernels, so that dense tensors need no copy and no view."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Bounded, so that ever-changing batch sizes do not grow memory.
-SHAPES_CACHED = 256
+from fusednorm import compat
+
+Strides = tuple[int, ...]
 
 
 class ChannelView(NamedTuple):
@@ -29,6 +31,10 @@ class ChannelView(NamedTuple):
         return self.samples * self.channels
 
     @property
+    def statistics(self) -> int:
+        return self.samples * self.channels // self.pool
+
+    @property
     def numel(self) -> int:
         return self.samples * self.outer * self.channels * self.inner
 
@@ -37,44 +43,33 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
-def new_like(dense: Tensor, dtype: torch.dtype) -> Tensor:
-    # Parsing the keyword is a good part of a small allocation's cost.
-    return torch.empty_like(dense) if dense.dtype is dtype else torch.empty_like(dense, dtype=dtype)
+def scratch(stats: Tensor, count: int) -> Callable[[], Tensor]:
+    """Makes room for `count` partial results, in the precision and on the device of `stats`."""
+    return compat.allocator((count,), (1,), stats.dtype, stats.device)
 
 
-def packed(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+def picking(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Picks the items at these places, several times as fast as a comprehension."""
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
 
 
-def laid_out_like(tensor: Tensor, dense: Tensor) -> Tensor:
-    """`tensor` with its elements in the memory order of `dense`; copied only if they are not."""
-    if tensor.stride() == dense.stride():
-        return tensor
-    if all(n == 1 or a == b for n, a, b in zip(dense.shape, tensor.stride(), dense.stride(), strict=True)):
-        return tensor
-    return torch.empty_like(dense, dtype=tensor.dtype).copy_(tensor)
+def picker(examples: Sequence[object]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Picks the items that are not None in `examples`."""
+    return picking([place for place, example in enumerate(examples) if example is not None])
 
 
-def densified(tensor: Tensor) -> Tensor:
-    """`tensor` without gaps or overlaps, in its own dimension order."""
-    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
-        return tensor
-    return tensor if _is_dense(tensor.shape, tensor.stride()) else tensor.clone()
+def has_strides(tensor: Tensor, strides: Strides) -> bool:
+    """Whether the elements lie in the order that `strides` gives them."""
+    own = tensor.stride()
+    return own == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, own, strides, strict=True))
 
 
-def memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
+def memory_order(shape: tuple[int, ...], strides: Strides) -> list[int]:
     """The dimensions longer than 1, outermost first."""
     return sorted((d for d, size in enumerate(shape) if size != 1), key=lambda d: -strides[d])
 
 
-@lru_cache(SHAPES_CACHED)
-def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    order = memory_order(shape, strides)
-    return all(strides[d] == math.prod(shape[e] for e in order[i + 1 :]) for i, d in enumerate(order))
-
-
-@lru_cache(SHAPES_CACHED)
-def norm_view(shape: tuple[int, ...], strides: tuple[int, ...], groups: int) -> ChannelView:
+def norm_view(shape: tuple[int, ...], strides: Strides, groups: int) -> ChannelView:
     """The view of a dense input for BatchNorm (`groups` is 0) or GroupNorm (samples outermost)."""
     channels = shape[1]
     samples = shape[0] if groups else 1
@@ -86,8 +81,7 @@ def norm_view(shape: tuple[int, ...], strides: tuple[int, ...], groups: int) -> 
     return ChannelView(samples, size // inner, channels, inner, pool)
 
 
-@lru_cache(SHAPES_CACHED)
-def reduction_view(shape: tuple[int, ...], strides: tuple[int, ...], dims: tuple[int, ...]) -> ChannelView | None:
+def reduction_view(shape: tuple[int, ...], strides: Strides, dims: tuple[int, ...]) -> ChannelView | None:
     """The view of a dense tensor reduced over `dims`, or None if kept and reduced alternate too often."""
     extents = [1, 1, 1, 1]  # kept, reduced, kept, reduced
     axis = 3

@@ -1,5 +1,6 @@
 """Argument checks, with torch's exception types. Kernels trust whatever passes here."""
 
+import operator
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm.kernels import ACTIVATIONS
+from fusednorm import compat
+from fusednorm.kernels.contracts import ACTIVATIONS
+from fusednorm.kernels.layout import accumulator
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NUMBERS = (float, int, Real, torch.SymFloat, torch.SymInt)
@@ -16,6 +19,56 @@ _NUMBERS = (float, int, Real, torch.SymFloat, torch.SymInt)
 def is_tensor(op: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}")
+
+
+def is_integer(op: str, name: str, value: object) -> None:
+    if not isinstance(value, int | torch.SymInt) and not hasattr(value, "__index__"):
+        raise TypeError(f"{op}: {name} must be an int, not {type(value).__name__}")
+
+
+def tensors(op: str, x: Tensor, **optional: Tensor | None) -> None:
+    """What holds on every path."""
+    is_tensor(op, "input", x)
+    for name, value in optional.items():
+        if value is not None:
+            is_tensor(op, name, value)
+    for name, value in {"input": x, **optional}.items():
+        if value is not None and value.is_quantized:
+            raise NotImplementedError(
+                f"{op}: {name} is quantised. Call fusednorm.revert(model) before quantising, so that torch "
+                "recognises its norms; or dequantise the tensor"
+            )
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():  # as an empty one is
+        return tensor.nbytes
+    return (1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))) * tensor.itemsize
+
+
+def has_memory(name: str, value: object) -> None:
+    """Sharding and offloading libraries shrink a tensor's storage, and leave its shape."""
+    if not isinstance(value, Tensor) or compat.is_jit_tracing():  # which would record the sizes read here
+        return
+    if (tensor := compat.with_memory(value)) is not None and tensor.numel():
+        held, needed = tensor.untyped_storage().nbytes(), tensor.storage_offset() * tensor.itemsize + extent(tensor)
+        if held < needed:
+            raise RuntimeError(
+                f"fusednorm: {name} needs {needed} bytes, but its storage holds {held}. It was probably released by "
+                "sharding or offloading, which must restore it before the norm's forward and backward"
+            )
+
+
+def saved(op: str, x: Tensor, shape: Sequence[int], stats: Tensor, stats_shape: tuple[int, ...]) -> None:
+    """`.data` may have been assigned since forward, or a hook may have returned something else."""
+    if x.shape != shape:
+        raise RuntimeError(f"{op}: input had shape {list(shape)} in forward, but now has {list(x.shape)}")
+    if x.dtype not in FLOATS or (stats.dtype, stats.device) != (accumulator(x.dtype), x.device):
+        raise RuntimeError(
+            f"{op}: input is now {x.dtype} on {x.device}, but its saved statistics are {stats.dtype} on {stats.device}"
+        )
+    operands(op, x, stats_shape, statistics=stats)
 
 
 def operands(op: str, x: Tensor, shape: tuple[int, ...], **companions: Tensor | None) -> None:
@@ -93,11 +146,21 @@ def running_statistics(mean: Tensor | None, var: Tensor | None, training: bool) 
 def groups(x: Tensor, num_groups: int) -> None:
     if x.dim() < 2:
         raise RuntimeError(f"group_norm: input must have at least 2 dimensions, but got {x.dim()}")
-    if not isinstance(num_groups, int | torch.SymInt) and not hasattr(num_groups, "__index__"):
-        raise TypeError(f"group_norm: num_groups must be an int, not {type(num_groups).__name__}")
     if num_groups <= 0 or x.shape[1] % num_groups:
         raise RuntimeError(
             f"group_norm: num_groups must be positive and divide the input's {x.shape[1]} channels, "
             f"but got {num_groups}"
         )
     several_values("group_norm", x, num_groups)
+
+
+def reduced_dims(op: str, listed: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    dims, bound = [], max(rank, 1)
+    for entry in listed:
+        index = operator.index(entry)
+        if not -bound <= index < bound:
+            raise IndexError(f"{op}: dim must be in the range [{-bound}, {bound - 1}], but got {index}")
+        if index % bound in dims:
+            raise RuntimeError(f"{op}: dim {index % bound} appears multiple times in the list of dims")
+        dims.append(index % bound)
+    return tuple(sorted(dims)) if dims and rank else tuple(range(rank))

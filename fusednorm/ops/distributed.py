@@ -4,14 +4,14 @@ A process group goes by its name, `ranks`, since custom ops cannot take the obje
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusednorm import routing
+from fusednorm import compat
 
 
 def ranks_to_sync(group: Any) -> str | None:
@@ -22,9 +22,13 @@ def ranks_to_sync(group: Any) -> str | None:
     return group.group_name if dist.get_world_size(group) > 1 else None
 
 
+def size(ranks: str) -> int:
+    return compat.process_group(ranks).size()
+
+
 def gather_states(state: Tensor, ranks: str) -> Tensor:
-    """Every rank's Welford state, [ranks, 4, channels], in rank order: all merge them to the same bits."""
-    group = routing.process_group(ranks)
+    """Every rank's Welford state, [ranks, planes, channels], in rank order: all merge them to the same bits."""
+    group = compat.process_group(ranks)
     states = state.new_empty((group.size() * state.shape[0], state.shape[1]))
     # Renamed in torch 2.14, where the old name warns.
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(states, state, group=group)
@@ -32,7 +36,7 @@ def gather_states(state: Tensor, ranks: str) -> Tensor:
 
 
 def sum_in_place(values: Tensor, ranks: str) -> None:
-    dist.all_reduce(values, group=routing.process_group(ranks))
+    dist.all_reduce(values, group=compat.process_group(ranks))
 
 
 class _Summed(torch.autograd.Function):
@@ -62,7 +66,7 @@ def is_dtensor(x: object) -> bool:
 
 
 def on_local_rows(
-    norm: Callable[..., tuple[Tensor, Tensor]], rank: int, x: Any, residual: Any, weight: Any, bias: Any
+    norm: Callable[..., Sequence[Any]], rank: int, x: Any, residual: Any, weight: Any, bias: Any
 ) -> tuple[Tensor, Tensor]:
     """Run a row norm over the last `rank` dimensions; shards of the others stay where they are."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
@@ -73,21 +77,19 @@ def on_local_rows(
     # A rank sees only its own rows, so its parameter gradients are partial sums.
     partial = [Partial() if keep else Replicate() for keep in keeps]
 
-    def local(name: str, tensor: Any, wanted: list[Any], gradient: list[Any]) -> Tensor | None:
+    def local(tensor: Any, wanted: list[Any], gradient: list[Any]) -> Tensor | None:
         if tensor is None:
             return None
-        if not isinstance(tensor, DTensor):
-            raise RuntimeError(f"{name} must be a DTensor, since input is one")
         if list(tensor.placements) != wanted:
             tensor = tensor.redistribute(mesh, wanted)
-        return routing.awaited(tensor.to_local(grad_placements=gradient))
+        return compat.awaited(tensor.to_local(grad_placements=gradient))
 
     whole = [Replicate()] * mesh.ndim
-    y, total = norm(
-        local("input", x, placements, placements),
-        local("residual", residual, placements, placements),
-        local("weight", weight, whole, partial),
-        local("bias", bias, whole, partial),
+    y, total, _ = norm(
+        local(x, placements, placements),
+        local(residual, placements, placements),
+        local(weight, whole, partial),
+        local(bias, whole, partial),
     )
     stride = torch.empty(x.shape, device="meta").stride()
 

@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fusednorm import routing
+from fusednorm import compat
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops.reference import ACTIVATE
+
+
+def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """What torch returns from an op that CUDA autocast runs in float32. The kernel widens as it loads."""
+    return accumulator(dtype) if x.is_cuda and torch.is_autocast_enabled("cuda") else dtype
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -23,7 +28,7 @@ def _is_mixed(x: Tensor, *others: Tensor | None) -> bool:
     """Whether torch may refuse this mix of dtypes, which fusednorm accepts."""
     if not isinstance(x, Tensor) or not x.is_floating_point():
         return False  # torch names the fault
-    if routing.any_autocast_enabled():
+    if compat.any_autocast_enabled():
         return False  # autocast decides
     return any(isinstance(other, Tensor) and other.dtype != x.dtype for other in others)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusednorm import compat
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import distributed
 
@@ -19,12 +20,16 @@ ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Standardized(NamedTuple):
-    xhat: Tensor
-    pull_back: Callable[[Tensor], Tensor]  # from the gradient of xhat to that of x
+class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
     population: Tensor | int
+
+
+class Standardized(NamedTuple):
+    xhat: Tensor
+    pull_back: Callable[[Tensor], Tensor]  # from the gradient of xhat to that of x
+    moments: Moments
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -66,7 +71,7 @@ def _standardize(
     def pull_back(g: Tensor) -> Tensor:
         return ((g - average(g) if center else g) - xhat * average(g * xhat)) * rstd
 
-    return Standardized(xhat, pull_back, mean, variance, count)
+    return Standardized(xhat, pull_back, Moments(mean, variance, count))
 
 
 def safe_sqrt(variance: Tensor) -> Tensor:
@@ -140,7 +145,7 @@ def standardize_channels(
     if frozen is not None:
         mean, variance = _by_channel(frozen[0], x), _by_channel(frozen[1], x)
         rstd = (variance + eps).rsqrt()
-        return Standardized((_widened(x) - mean) * rstd, lambda g: g * rstd, mean, variance, 0)
+        return Standardized((_widened(x) - mean) * rstd, lambda g: g * rstd, Moments(mean, variance, 0))
     if not groups:
         return _standardize(x, (0, *range(2, x.dim())), eps, ranks=ranks)
     shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
@@ -166,31 +171,28 @@ def _through_activation(dy: Tensor, z: Tensor, activation: str) -> Tensor:
 
 def channel_norm_backward(
     standardized: Standardized,
+    residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    residual: Tensor | None,
     activation: str | None,
     dy: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dx, dweight, dbias and dresidual, in the precision of the accumulator."""
+    """dx, dresidual, dweight and dbias, in the precision of the accumulator."""
     xhat, pull_back, *_ = standardized
     g, dims = dy.to(xhat.dtype), (0, *range(2, dy.dim()))
     if activation is not None:
         g = _through_activation(g, channel_affine(xhat, weight, bias, residual), activation)
-    return pull_back(channel_affine(g, weight, None, None)), (g * xhat).sum(dims), g.sum(dims), g
+    return pull_back(channel_affine(g, weight, None, None)), g, (g * xhat).sum(dims), g.sum(dims)
 
 
-def update_running(
-    batch: Standardized, mean: Tensor, var: Tensor, momentum: float | None, batches: Tensor | None, transformed: bool
-) -> None:
+def update_running(batch: Moments, mean: Tensor, var: Tensor, momentum: float, batches: Tensor | None) -> None:
     count = batch.population
     if not isinstance(count, Tensor) and count < 2:
         return
     rate = momentum if batches is None else batches.to(batch.mean.dtype).reciprocal()
-    assert rate is not None
     new_mean, new_var = batch.mean.detach().flatten(), (batch.variance.detach() * (count / (count - 1))).flatten()
     for buffer, value in (mean, new_mean), (var, new_var):
-        if transformed:
+        if compat.transforms_active():
             # torch.func forbids in-place ops on captured tensors, but lets torch's batch_norm update them.
             twice = value.to(buffer.dtype).expand(2, -1)
             F.batch_norm(twice, buffer, buffer.clone(), training=True, momentum=float(rate))

@@ -2,7 +2,7 @@
 
 import math
 
-from fusednorm.kernels import ACTIVATIONS
+from fusednorm.kernels.contracts import ACTIVATIONS
 from fusednorm.kernels.cpu.vector import (
     LANES,
     Vector,

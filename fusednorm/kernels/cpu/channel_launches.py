@@ -1,55 +1,70 @@
 """The channel primitives: which kernels each one runs, and on what."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from fusednorm.kernels import ACTIVATIONS, NO_REPORT, ChannelNorm, Report, holds_gated_gradient
-from fusednorm.kernels.cpu.channels import ONLY_CENTRE, grad_input, grad_sums, normalize
+from fusednorm.kernels.contracts import (
+    ACTIVATIONS,
+    STATE_PLANES,
+    ChannelBackwardOperands,
+    ChannelNorm,
+    ChannelOperands,
+    ChannelResults,
+    Gradients,
+    Launch,
+    MomentTensors,
+    Report,
+    Source,
+    holds_gated_gradient,
+    needs_gradient_sums,
+)
+from fusednorm.kernels.cpu.channels import grad_input, grad_sums, normalize
 from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer
 from fusednorm.kernels.cpu.moments import copy_running, merge_states, tile_states
-from fusednorm.kernels.cpu.pages import prefer_huge_pages
 from fusednorm.kernels.cpu.partials import parameter_sums, statistic_sums
 from fusednorm.kernels.cpu.plans import Geometry, cdiv, merging, tiling
 from fusednorm.kernels.cpu.vector import LANES
-from fusednorm.kernels.layout import ChannelView, accumulator
+from fusednorm.kernels.layout import ChannelView, scratch
 
 
 class ChannelsForward(NamedTuple):
     x: Pointer
-    stats: Pointer
-    states: Pointer
-    mean: Pointer
-    spread: Pointer
+    residual: Pointer
     weight: Pointer
     bias: Pointer
-    residual: Pointer
+    mean: Pointer
+    spread: Pointer
+    batches: Pointer
     y: Pointer
+    stats: Pointer
+    states: Pointer
     geometry: Geometry
-    activation: int
-    eps: float
+    correction: float
     root: int
     blend: int
-    correction: float
     momentum: float
+    activation: int = 0
+    eps: float = 0.0
+    mean_only: int = False
 
 
 class ChannelsBackward(NamedTuple):
     x: Pointer
-    stats: Pointer
+    residual: Pointer
     weight: Pointer
     bias: Pointer
-    residual: Pointer
+    stats: Pointer
     dy: Pointer
+    dx: Pointer
+    dresidual: Pointer
+    dweight: Pointer
+    dbias: Pointer
     g: Pointer  # what dx is made from: dy, or with `gated`, dresidual
     partials: Pointer
     sums: Pointer
-    dx: Pointer
-    dweight: Pointer
-    dbias: Pointer
-    dresidual: Pointer
     geometry: Geometry
     activation: int
     eps: float
@@ -57,6 +72,7 @@ class ChannelsBackward(NamedTuple):
     gated: int
     terms: int
     width: int
+    mean_only: int = False
 
 
 _moments = Pipeline(ChannelsForward, tile_states, merge_states, together=2)
@@ -69,72 +85,93 @@ _grad_sums = Pipeline(ChannelsBackward, grad_sums, statistic_sums, parameter_sum
 _grad_input = Pipeline(ChannelsBackward, grad_input)
 
 
-def _reporting(report: Report) -> tuple[float, ...]:
-    _, _, correction, root, momentum, batches = report
-    if batches is not None:
-        momentum = 1 / float(batches)
-    return root, momentum is not None, correction, momentum or 0.0
-
-
-def moments(x: Tensor, view: ChannelView, report: Report) -> Tensor:
+def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
     tiles, bundles, slabs, geometry = tiling(view)
-    slots = view.slots
-    stats = x.new_empty(4, slots // view.pool, dtype=accumulator(x.dtype))
-    tensors = (x, stats, stats.new_empty(geometry.parts, 4, slots), report.mean, report.spread, None, None, None, None)
-    _moments((tiles, bundles), slabs, x.numel(), tensors, (*geometry, 0, 0.0, *_reporting(report)))
-    return stats
+    x, batches, mean, spread, stats = tensors
+    arguments = ChannelsForward(x, None, None, None, mean, spread, batches, None, stats, stats, geometry, *report)
+    job = _moments.bind(arguments, (tiles, bundles), view.numel, slabs)
+    new_states = scratch(stats, geometry.parts * STATE_PLANES * view.slots)
+    return lambda x, batches, mean, spread, stats: job(
+        x, None, None, None, mean, spread, batches, None, stats, new_states()
+    )
 
 
-def merge(states: Tensor, report: Report) -> Tensor:
+def merge(report: Report, tensors: MomentTensors) -> Launch:
+    states, batches, mean, spread, stats = tensors
     parts, _, slots = states.shape
     _, bundles, _, geometry = merging(ChannelView(1, 1, slots, 1), parts)
-    stats = states.new_empty(4, slots)
-    tensors = (states, stats, states, report.mean, report.spread, None, None, None, None)
-    _merge((bundles,), 0, states.numel(), tensors, (*geometry, 0, 0.0, *_reporting(report)))
-    return stats
+    arguments = ChannelsForward(states, None, None, None, mean, spread, batches, None, stats, states, geometry, *report)
+    job = _merge.bind(arguments, (bundles,), states.numel())
+    return lambda states, batches, mean, spread, stats: job(
+        states, None, None, None, mean, spread, batches, None, stats, states
+    )
 
 
-def channels_forward(
-    norm: ChannelNorm, y: Tensor, report: Report | None = None, running: tuple[Tensor, Tensor] | None = None
-) -> None:
-    x, view, stats, eps, weight, bias, residual, activation = norm
+def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch:
+    view, source = norm.view, norm.source
     tiles, bundles, slabs, geometry = tiling(view)
-    tasks: tuple[int, ...]
-    moment_tensors: tuple[Any, ...]
-    if report is not None:
-        launch, tasks = _standardize, (tiles, bundles, tiles)
-        moment_tensors = (stats.new_empty(geometry.parts, 4, view.slots), report.mean, report.spread)
-    elif running is not None:
-        launch, tasks, moment_tensors = _normalize_by_running, (cdiv(view.channels, LANES), tiles), (None, *running)
+    activation, mean_only = ACTIVATIONS.index(norm.activation), source is Source.MEAN_ONLY
+    states = results.stats if source is Source.BATCH else None
+    arguments = ChannelsForward(*given, *results, states, geometry, *norm.report, activation, norm.eps, mean_only)
+    if source is Source.BATCH:
+        job = _standardize.bind(arguments, (tiles, bundles, tiles), view.numel, slabs)
+        new_states = scratch(results.stats, geometry.parts * STATE_PLANES * view.slots)
+        return lambda *tensors: job(*tensors, new_states())
+    if source is Source.RUNNING:
+        job = _normalize_by_running.bind(arguments, (cdiv(view.channels, LANES), tiles), view.numel)
     else:
-        launch, tasks, moment_tensors = _normalize, (tiles,), (None, None, None)
-    prefer_huge_pages(y)
-    settings = (ACTIVATIONS.index(activation), ONLY_CENTRE if eps is None else eps, *_reporting(report or NO_REPORT))
-    launch(tasks, slabs, x.numel(), (x, stats, *moment_tensors, weight, bias, residual, y), (*geometry, *settings))
+        job = _normalize.bind(arguments, (tiles,), view.numel)
+    return lambda *tensors: job(*tensors, None)
+
+
+def _in_two_calls(first: Launch, sum_over_ranks: Callable[[Tensor], None], second: Launch) -> Launch:
+    def job(*tensors: Tensor) -> None:
+        *_, sums = tensors
+        first(*tensors)
+        sum_over_ranks(sums)
+        second(*tensors)
+
+    return job
 
 
 def channels_backward(
     norm: ChannelNorm,
-    dy: Tensor,
-    gradients: tuple[Tensor | None, ...],
-    frozen: bool,
+    given: ChannelBackwardOperands,
+    wanted: Gradients,
     sum_over_ranks: Callable[[Tensor], None] | None,
-) -> None:
-    x, view, stats, eps, weight, bias, residual, activation = norm
-    dx, dweight, dbias, dresidual = gradients
+) -> Launch:
+    view, stats, gated = norm.view, given.stats, holds_gated_gradient(norm, given, wanted.dresidual)
     tiles, bundles, slabs, geometry = tiling(view)
-    terms, width, size = geometry.parts * view.samples, view.channels, x.numel()
-    partials, sums = stats.new_empty(2, terms, width), stats.new_empty(2, stats.shape[1])
-    gated = holds_gated_gradient(dresidual, dy, norm)
-    tensors = (x, stats, weight, bias, residual, dy, dresidual if gated else dy, partials, sums, *gradients)
-    numbers = (*geometry, ACTIVATIONS.index(activation), eps or 0.0, frozen, gated, terms, width)
-    prefer_huge_pages(dx, dresidual)
-    if frozen and dweight is None and dbias is None and dresidual is None:
-        _grad_input((tiles,), 0, size, tensors, numbers)
-    elif dx is not None and sum_over_ranks is None:
-        _backward((tiles, bundles, tiles, cdiv(width, LANES)), slabs, size, tensors, numbers)
+    terms, width, size = geometry.parts * view.samples, view.channels, view.numel
+    arguments = ChannelsBackward(
+        *given,
+        *wanted,
+        g=wanted.dresidual if gated else given.dy,
+        partials=stats,
+        sums=stats,
+        geometry=geometry,
+        activation=ACTIVATIONS.index(norm.activation),
+        eps=norm.eps,
+        frozen=norm.source is Source.RUNNING,
+        gated=gated,
+        terms=terms,
+        width=width,
+    )
+    if not needs_gradient_sums(norm, wanted):
+        job = _grad_input.bind(arguments, (tiles,), size)
+    elif wanted.dx is not None and sum_over_ranks is None:
+        job = _backward.bind(arguments, (tiles, bundles, tiles, cdiv(width, LANES)), size, slabs)
     else:
-        _grad_sums((tiles, bundles, cdiv(width, LANES)), 0, size, tensors, numbers)
-        if dx is not None and sum_over_ranks is not None:
-            sum_over_ranks(sums)
-            _grad_input((tiles,), 0, size, tensors, numbers)
+        job = _grad_sums.bind(arguments, (tiles, bundles, cdiv(width, LANES)), size)
+        if wanted.dx is not None and sum_over_ranks is not None:
+            job = _in_two_calls(job, sum_over_ranks, _grad_input.bind(arguments, (tiles,), size))
+    new_partials, new_sums = scratch(stats, 2 * terms * width), scratch(stats, 2 * view.statistics)
+
+    def launch(
+        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor,
+        dx: Tensor | None, dresidual: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
+    ) -> None:  # fmt: skip
+        g = dresidual if gated else dy
+        job(x, residual, weight, bias, stats, dy, dx, dresidual, dweight, dbias, g, new_partials(), new_sums())
+
+    return launch

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusednorm.kernels import COUNT, HI, LO, M2
+from fusednorm.kernels.contracts import COUNT, HI, LO, M2
 from fusednorm.kernels.cpu.activations import NONE, activate, through_activation
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, store
 from fusednorm.kernels.cpu.plans import Geometry
@@ -23,13 +23,12 @@ from fusednorm.kernels.cpu.tiles import (
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, inlined, sqrt, subroutine
 
 MEAN_HI, MEAN_LO, RSTD, SCALE, BIAS, SUM, PRODUCTS = range(7)
-ONLY_CENTRE = -1.0  # in place of eps
 
 
 @subroutine
-def _fill(table: Pointer, tile: Tile, geometry: Geometry, parameters: Any, sums: Pointer, eps: float) -> None:
+def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Pointer) -> None:
     """The coefficients of the tile's channels. Given `sums`, also the terms that they add to dx."""
-    stats, weight, bias = parameters
+    stats, weight, bias, eps, mean_only = norm
     count, pool = tile.channels, geometry.pool
     slot, statistics = tile.sample * geometry.channels + tile.channel, geometry.samples * geometry.channels // pool
     for column, plane in (MEAN_HI, HI), (MEAN_LO, LO), (RSTD, M2), (SCALE, COUNT):
@@ -38,9 +37,9 @@ def _fill(table: Pointer, tile: Tile, geometry: Geometry, parameters: Any, sums:
         fill_column(table, SUM, sums, 0, slot, count, pool)
         fill_column(table, PRODUCTS, sums, statistics, slot, count, pool)
     for index in range((count + LANES - 1) // LANES):
-        at, live = (slot if eps == ONLY_CENTRE else tile.channel) + index * LANES, count - index * LANES
+        at, live = (slot if mean_only else tile.channel) + index * LANES, count - index * LANES
         population = read(table, index, SCALE)
-        rstd = full(stats, 1) if eps == ONLY_CENTRE else 1 / sqrt(read(table, index, RSTD) / population + eps)
+        rstd = full(stats, 1) if mean_only else 1 / sqrt(read(table, index, RSTD) / population + eps)
         write(table, index, RSTD, rstd)
         write(table, index, SCALE, rstd * load(weight, at, live) if present(weight) else rstd)
         write(table, index, BIAS, load(bias, at, live) if present(bias) else full(stats, 0))
@@ -120,7 +119,9 @@ def normalize(first: int, last: int, arguments: Any) -> None:
     table, plain = new_table(call.x), call.activation == NONE and not present(call.residual)
     for task in range(first, last):
         tile = locate(task, call.geometry)
-        _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias), null(call.stats), call.eps)
+        _fill(
+            table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats)
+        )
         for row in range(0, tile.rows, tile.row_step):
             source = (call.x, call.residual, call.activation, ahead_of(tile, row))
             for unit in range(tile.units):
@@ -138,7 +139,7 @@ def grad_sums(first: int, last: int, arguments: Any) -> None:
     table, zero = new_table(call.x), full(call.x, 0)
     for task in range(first, last):
         tile = locate(task, geometry)
-        _fill(table, tile, geometry, (call.stats, call.weight, call.bias), null(call.stats), call.eps)
+        _fill(table, tile, geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats))
         for unit in range(tile.units):
             write(table, unit, SUM, zero)
             write(table, unit, PRODUCTS, zero)
@@ -168,7 +169,7 @@ def grad_input(first: int, last: int, arguments: Any) -> None:
     table = new_table(call.x)
     for task in range(first, last):
         tile = locate(task, call.geometry)
-        _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias), sums, call.eps)
+        _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), sums)
         for row in range(0, tile.rows, tile.row_step):
             source = (call.x, residual, activation, ahead_of(tile, row))
             for unit in range(tile.units):

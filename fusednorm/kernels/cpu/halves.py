@@ -6,7 +6,13 @@ from llvmlite import ir
 
 from fusednorm.kernels.cpu.vector import I32, LANES, broadcast
 
-STORAGE = {"float64": ir.DoubleType(), "float32": ir.FloatType(), "float16": ir.IntType(16), "bfloat16": ir.IntType(16)}
+STORAGE = {
+    "float64": ir.DoubleType(),
+    "float32": ir.FloatType(),
+    "float16": ir.IntType(16),
+    "bfloat16": ir.IntType(16),
+    "int64": ir.IntType(64),
+}
 SHORTS, INTS, HALVES, FLOATS = (ir.VectorType(t, LANES) for t in (ir.IntType(16), I32, ir.HalfType(), ir.FloatType()))
 
 
@@ -27,6 +33,8 @@ def _resize(builder: Any, value: Any, target: Any) -> Any:
 
 
 def widen(context: Any, builder: Any, raw: Any, storage: str, target: Any) -> Any:
+    if storage == "int64":
+        return builder.sitofp(raw, target)
     if storage == "bfloat16":
         raw = builder.bitcast(builder.shl(builder.zext(raw, INTS), _ints(builder, 16)), FLOATS)
     elif storage == "float16" and _converts_float16(context):

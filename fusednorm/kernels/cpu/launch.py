@@ -9,24 +9,31 @@ import ctypes
 import hashlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, cast
 
 import torch
 from numba import cfunc, types
+from torch import Tensor
 
+from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.cpu import team
 from fusednorm.kernels.cpu.memory import Pointer, PointerType
+from fusednorm.kernels.cpu.pages import prefer_huge_pages, wants_huge_pages
+from fusednorm.kernels.layout import picker
 
 # Below this many elements, waking the threads costs more than they save.
 SERIAL_BELOW = 32768
 # With fewer slabs than this for each thread, some threads would stand idle at the end.
 FEWEST_SLABS = 4
+# The fields of any record that are new memory of the input's size.
+LARGE_RESULTS = ("y", "total", "dx", "dresidual")
 
 Kernel = Callable[[int, int, Any], None]
+_data_ptr = Tensor.data_ptr
 _SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
 _OPENMP = ctypes.CDLL(torch._C.__file__)
 _TEAM_CALLS = [
@@ -92,13 +99,15 @@ def _build(kernel: Kernel, record: Any, dtypes: tuple[torch.dtype | None, ...]) 
         for name, dtype in zip(record._fields, dtypes, strict=False)
         if name in kernel.__code__.co_names
     }
+    if "batches" in storage:
+        storage["batches"] = "int64"
     members = [
         PointerType(storage[name], element)
         if name in storage
         else types.int64
         if kind is Pointer
         else _number_type(kind)
-        for name, kind in get_type_hints(record).items()
+        for name, kind in record.__annotations__.items()
     ]
     signature = types.void(types.int64, types.int64, types.CPointer(types.NamedTuple(members, record)))
     variant = "".join(name[0] + name[-2:] for name in (element.name, *storage.values()))
@@ -111,6 +120,14 @@ def _worker() -> tuple[int, Callable[[bytes], None]]:
     return address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
+class _Variant(NamedTuple):
+    """What only the dtypes change in a job."""
+
+    kernels: bytes
+    present: Callable[..., Sequence[Tensor]]
+    pack: Callable[..., bytes]  # leaves a null pointer for each tensor that is not present
+
+
 class Pipeline:
     """Kernels that run in order on one `record` of arguments, in the precision of its first tensor.
 
@@ -120,38 +137,56 @@ class Pipeline:
 
     def __init__(self, record: Any, *kernels: Kernel, together: int = 1) -> None:
         self.record, self.kernels, self.together = record, kernels, together
-        codes = [
-            "Q" if kind is Pointer else "d" if kind is float else "q" * len(getattr(kind, "_fields", "1"))
-            for kind in get_type_hints(record).values()
-        ]
-        fixed_bytes = 8 * (team.KERNELS - team.THREAD_NUMBER + len(kernels))
-        self.pack = struct.Struct(f"Qq{fixed_bytes}s{len(kernels)}q{''.join(codes)}").pack
-        self.variants: dict[tuple[torch.dtype | None, ...], bytes] = {}
+        kinds = list(record.__annotations__.values())
+        self.pointers = kinds.count(Pointer)
+        self.fresh = [index for index, name in enumerate(record._fields) if name in LARGE_RESULTS]
+        self.numbers = struct.Struct("".join(_code(kind) for kind in kinds[self.pointers :]))
+        self.tasks = struct.Struct(f"{len(kernels)}q")
+        self.variants: dict[tuple[torch.dtype | None, ...], _Variant] = {}
 
-    def _prepare(self, dtypes: tuple[torch.dtype | None, ...]) -> bytes:
-        """The words of a job that only the dtypes change."""
-        words = [
-            *_TEAM_CALLS,
-            self.together,
-            len(self.kernels),
-            *(_build(k, self.record, dtypes) for k in self.kernels),
-        ]
-        return self.variants.setdefault(dtypes, struct.pack(f"{len(words)}Q", *words))
+    def _prepare(self, dtypes: tuple[torch.dtype | None, ...]) -> _Variant:
+        addresses = [_build(kernel, self.record, dtypes) for kernel in self.kernels]
+        words = [*_TEAM_CALLS, self.together, len(self.kernels), *addresses]
+        kernels = struct.pack(f"{len(words)}Q", *words)
+        pointers = "".join("8x" if dtype is None else "Q" for dtype in dtypes)
+        job = struct.Struct(f"Qq{len(kernels) + self.tasks.size}s{pointers}{self.numbers.size}s")
+        return self.variants.setdefault(dtypes, _Variant(kernels, picker(dtypes), job.pack))
 
-    def __call__(
-        self, tasks: tuple[int, ...], slabs: int, elements: int, tensors: tuple[Any, ...], numbers: tuple[float, ...]
-    ) -> None:
-        """Run each kernel's tasks, over about `elements` values. A tensor that is None is a null pointer."""
-        dtypes, pointers = [], []
-        for tensor in tensors:
-            dtypes.append(None if tensor is None else tensor.dtype)
-            pointers.append(0 if tensor is None else tensor.data_ptr())
-        fixed = self.variants.get(tuple(dtypes)) or self._prepare(tuple(dtypes))
-        address, work = _worker()
-        if elements < SERIAL_BELOW or _parallel is None or (threads := torch.get_num_threads()) == 1:
-            work(self.pack(0, slabs, fixed, *tasks, *pointers, *numbers))
-            return
-        claims = (ctypes.c_int64 * (threads * team.CLAIMS_PER_THREAD))()
-        slabs = slabs if slabs >= FEWEST_SLABS * threads else 0
-        # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-        _parallel(address, self.pack(ctypes.addressof(claims), slabs, fixed, *tasks, *pointers, *numbers), threads, 0)
+    def bind(self, arguments: Any, tasks: tuple[int, ...], elements: int, slabs: int = 0) -> Launch:
+        """Plan each kernel's tasks, over about `elements` values. `arguments` holds examples of the tensors.
+
+        The launch takes the record's tensors in order.
+        """
+        examples, (address, work) = arguments[: self.pointers], _worker()
+        dtypes = tuple([None if example is None else example.dtype for example in examples])
+        kernels, present, pack = self.variants.get(dtypes) or self._prepare(dtypes)
+        stages, numbers = kernels + self.tasks.pack(*tasks), self.numbers.pack(*_flattened(arguments[self.pointers :]))
+
+        def serially(*tensors: Tensor | None) -> None:
+            work(pack(0, slabs, stages, *map(_data_ptr, present(tensors)), numbers))
+
+        if elements < SERIAL_BELOW:
+            return serially
+        large = [index for index in self.fresh if wants_huge_pages(examples[index])]
+
+        def on_the_team(*tensors: Tensor | None) -> None:
+            for index in large:
+                prefer_huge_pages(cast(Tensor, tensors[index]))
+            if _parallel is None or (threads := torch.get_num_threads()) == 1:
+                return serially(*tensors)
+            claims = (ctypes.c_int64 * (threads * team.CLAIMS_PER_THREAD))()
+            shared_slabs = slabs if slabs >= FEWEST_SLABS * threads else 0
+            job = pack(ctypes.addressof(claims), shared_slabs, stages, *map(_data_ptr, present(tensors)), numbers)
+            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
+            _parallel(address, job, threads, 0)
+
+        return on_the_team
+
+
+def _code(kind: Any) -> str:
+    return {int: "q", float: "d"}.get(kind) or "q" * len(kind._fields)
+
+
+def _flattened(numbers: Iterable[Any]) -> Iterator[float]:
+    for number in numbers:
+        yield from number if isinstance(number, tuple) else (number,)

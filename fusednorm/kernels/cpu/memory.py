@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -14,9 +14,8 @@ from numba.extending import models, register_model
 from fusednorm.kernels.cpu.halves import STORAGE, narrow, widen
 from fusednorm.kernels.cpu.vector import I32, LANES, Lowering, VectorType, broadcast, call, lanes_of, primitive
 
-
-class Pointer:
-    """Stands for a `PointerType` in annotations; its values exist only in compiled code."""
+# A record holds an example tensor or None, and compiled code finds a `PointerType` in its place.
+Pointer: TypeAlias = Annotated[Any, "pointer"]
 
 
 class PointerType(types.Type):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusednorm.kernels import COUNT, HI, LO, M2
+from fusednorm.kernels.contracts import COUNT, HI, LO, M2
 from fusednorm.kernels.cpu.launch import in_double
 from fusednorm.kernels.cpu.memory import Pointer, load, present, rounded, splat, store
 from fusednorm.kernels.cpu.plans import SAMPLE, Geometry
@@ -126,11 +126,11 @@ def _pool(states: Pointer, geometry: Geometry, statistic: int, live: int) -> tup
 
 
 @inlined
-def _report(out: Pointer, at: int, live: int, value: Vector, blend: int, momentum: float, known: Vector) -> None:
+def _report(out: Pointer, at: int, live: int, value: Vector, blend: int, rate: Vector, known: Vector) -> None:
     if present(out):
         if blend:
             old = load(out, at, live)
-            value = where(known > 0, old * (1 - momentum) + value * momentum, old)
+            value = where(known > 0, old * (1 - rate) + value * rate, old)
         store(out, at, live, value)
 
 
@@ -140,6 +140,7 @@ def merge_states(first: int, last: int, arguments: Any) -> None:
     stats, geometry = call.stats, call.geometry
     statistics = geometry.samples * geometry.channels // geometry.pool
     step = LANES if geometry.pool == 1 else 1
+    rate = 1 / splat(call.batches, 0) if present(call.batches) else full(stats, call.momentum)
     for task in range(first, last):
         at, end = bundle_at(task, geometry)
         while at < end:
@@ -152,10 +153,8 @@ def merge_states(first: int, last: int, arguments: Any) -> None:
             store(stats, M2 * statistics + at, live, m2)
             freedom = count - call.correction
             variance = m2 / where(freedom > 0, freedom, 0)
-            _report(call.mean, at, live, pivot + shift, call.blend, call.momentum, freedom)
-            _report(
-                call.spread, at, live, sqrt(variance) if call.root else variance, call.blend, call.momentum, freedom
-            )
+            _report(call.mean, at, live, pivot + shift, call.blend, rate, freedom)
+            _report(call.spread, at, live, sqrt(variance) if call.root else variance, call.blend, rate, freedom)
             at += step
 
 

@@ -16,8 +16,10 @@ if _ADVICE is not None:
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def prefer_huge_pages(*outputs: Tensor | None) -> None:
-    for output in outputs:
-        if output is not None and output.nbytes >= FEWEST_BYTES and _ADVICE is not None:
-            skipped = -output.data_ptr() % mmap.PAGESIZE
-            _madvise(output.data_ptr() + skipped, output.nbytes - skipped, _ADVICE)
+def wants_huge_pages(output: Tensor | None) -> bool:
+    return output is not None and output.nbytes >= FEWEST_BYTES and _ADVICE is not None
+
+
+def prefer_huge_pages(output: Tensor) -> None:
+    skipped = -output.data_ptr() % mmap.PAGESIZE
+    _madvise(output.data_ptr() + skipped, output.nbytes - skipped, _ADVICE)

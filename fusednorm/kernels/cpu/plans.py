@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fusednorm.kernels.cpu.vector import LANES
-from fusednorm.kernels.layout import SHAPES_CACHED, ChannelView
+from fusednorm.kernels.layout import ChannelView
 
 # A unit is what one vector of coefficients serves: one channel, or LANES of them where channels interleave.
 MOST_UNITS = 32
@@ -75,14 +75,13 @@ def _block(view: ChannelView, unit: int, units: int) -> int:
     return _even_share(view.channels // view.pool, units // view.pool) * view.pool
 
 
-@lru_cache(SHAPES_CACHED)
 def merging(view: ChannelView, parts: int) -> Tiling:
     """No tiles: only the merge of `parts` states."""
     bundle = LANES * view.pool
     return Tiling(0, view.samples * cdiv(view.channels, bundle), 0, Geometry(*view, 1, 1, 1, 1, parts, bundle))
 
 
-@lru_cache(SHAPES_CACHED)
+@lru_cache(256)  # backward asks again
 def tiling(view: ChannelView) -> Tiling:
     samples, outer, channels, inner, pool = view
     if not view.numel:
@@ -105,7 +104,6 @@ def tiling(view: ChannelView) -> Tiling:
     return Tiling(samples * parts * cdiv(channels, block), bundles, samples if inner == 1 else bundles, geometry)
 
 
-@lru_cache(SHAPES_CACHED)
 def row_blocks(rows: int, width: int) -> tuple[int, int] | None:
     """Rows in a block that sums weight and bias gradients for itself, and the number of blocks.
 

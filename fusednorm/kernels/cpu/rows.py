@@ -1,55 +1,15 @@
 """LayerNorm and RMSNorm over contiguous rows. A row is read again from cache, not from memory."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
-
-from fusednorm.kernels import RowNorm
-from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, put, splat, store
-from fusednorm.kernels.cpu.pages import prefer_huge_pages
-from fusednorm.kernels.cpu.partials import parameter_sums
-from fusednorm.kernels.cpu.plans import AHEAD, SPAN, cdiv, row_blocks
+from fusednorm.kernels.cpu.plans import AHEAD, SPAN
 from fusednorm.kernels.cpu.strips import Sums, along, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, lane
 from fusednorm.kernels.cpu.welford import centre, centred_sums, finite_or_zero, is_off_centre, second_moment
 
 COLUMN_BLOCK = 512
-
-
-class RowsForward(NamedTuple):
-    source: Pointer  # what is normalised: x, or its sum with the residual
-    x: Pointer
-    residual: Pointer
-    weight: Pointer
-    bias: Pointer
-    y: Pointer
-    stats: Pointer
-    center: int
-    width: int
-    eps: float
-    weight_offset: float
-
-
-class RowsBackward(NamedTuple):
-    x: Pointer
-    dy: Pointer
-    dtotal: Pointer
-    weight: Pointer
-    stats: Pointer
-    partials: Pointer
-    dx: Pointer
-    dresidual: Pointer
-    dweight: Pointer
-    dbias: Pointer
-    center: int
-    rows: int
-    width: int
-    block_rows: int
-    terms: int  # rows of partial sums
-    by_blocks: int  # whether blocks of rows fill the partial sums as they go
-    weight_offset: float
 
 
 @inlined
@@ -116,7 +76,7 @@ def _write_row(at: int, live: int, start: int, x: Pointer, saved: Any, affine: A
     store(y, at, live, fma(_standardized(x, at, live, saved), _gain(weight, at - start, live, offset), shift))
 
 
-def _forward(first: int, last: int, arguments: Any) -> None:
+def normalize_rows(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     source, stats, center, width = call.source, call.stats, call.center, call.width
     zero, share, offset = full(stats, 0), full(stats, 1 / width), full(stats, call.weight_offset)
@@ -193,7 +153,7 @@ def _write_gradient(
         store(dresidual, at, live, result)
 
 
-def _backward(first: int, last: int, arguments: Any) -> None:
+def row_gradients(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     stats, center, width, block_rows = call.stats, call.center, call.width, call.block_rows
     partials, plane = call.partials if call.by_blocks else null(call.partials), call.terms * width
@@ -219,7 +179,7 @@ def _add_row(
     _accumulate(sums, column, width, live, load(dy, at, live), _standardized(x, at, live, saved))
 
 
-def _column_sums(first: int, last: int, arguments: Any) -> None:
+def column_sums(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     partials, width = call.partials, call.width
     for block in range(first, last):
@@ -227,48 +187,3 @@ def _column_sums(first: int, last: int, arguments: Any) -> None:
         _clear(columns, partials, width)
         for row in range(call.rows):
             _add_row(columns, row * width, width, call.x, call.dy, _saved(call.stats, row, call.center), partials)
-
-
-_launch_forward = Pipeline(RowsForward, _forward)
-_launch_dx = Pipeline(RowsBackward, _backward)
-_launch_backward = Pipeline(RowsBackward, _backward, parameter_sums)
-_launch_column_sums = Pipeline(RowsBackward, _column_sums, parameter_sums)
-
-
-def rows_forward(
-    norm: RowNorm, bias: Tensor | None, eps: float, residual: Tensor | None, total: Tensor | None, y: Tensor
-) -> None:
-    x, center, weight, weight_offset, stats = norm
-    rows = stats.shape[0]
-    width = x.numel() // rows
-    tensors = (x if total is None else total, x, residual, weight, bias, y, stats)
-    prefer_huge_pages(y, total)
-    _launch_forward((rows,), 0, rows * width, tensors, (center, width, eps, weight_offset))
-
-
-def rows_backward(
-    norm: RowNorm,
-    dy: Tensor,
-    dtotal: Tensor | None,
-    dx: Tensor | None,
-    dresidual: Tensor | None,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-) -> None:
-    x, center, weight, weight_offset, stats = norm
-    size, rows = x.numel(), stats.shape[0]
-    width = size // rows
-    wants_sums = dweight is not None or dbias is not None
-    blocks = row_blocks(rows, width) if wants_sums else None
-    block_rows, terms = blocks or (1, 1)
-    partials = stats.new_empty(2, terms, width) if wants_sums else stats
-    tensors = (x, dy, dtotal, weight, stats, partials, dx, dresidual, dweight, dbias)
-    numbers = (center, rows, width, block_rows, terms, blocks is not None, weight_offset)
-    prefer_huge_pages(dx, dresidual)
-    if blocks:
-        _launch_backward((terms, cdiv(width, LANES)), 0, size, tensors, numbers)
-        return
-    if dx is not None:
-        _launch_dx((rows,), 0, size, tensors, numbers)
-    if wants_sums:
-        _launch_column_sums((cdiv(width, COLUMN_BLOCK), cdiv(width, LANES)), 0, size, tensors, numbers)

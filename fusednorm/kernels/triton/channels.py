@@ -1,18 +1,12 @@
 """Normalisation by channel statistics, forward and backward."""
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fusednorm.kernels import ChannelNorm, Report, holds_gated_gradient
 from fusednorm.kernels.triton.activations import activate, through_activation
-from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import load, store
-from fusednorm.kernels.triton.moments import moments_into, store_state
-from fusednorm.kernels.triton.partials import finish
-from fusednorm.kernels.triton.plans import channel_plan
+from fusednorm.kernels.triton.moments import store_state
 from fusednorm.kernels.triton.tiles import locate, place_in_plane, planes_of, tile_at
 from fusednorm.kernels.triton.welford import inverse_std, row_sum
 
@@ -50,13 +44,13 @@ def _affine(
 
 @kernel
 def normalize_kernel(
-    x: tl.tensor, stats: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    y: tl.tensor, running_mean: tl.tensor, running_var: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
+    running_mean: tl.tensor, running_var: tl.tensor, y: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
     statistics: tl.int64, pool: tl.int64, eps: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
     PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
-    ONLY_CENTRE: tl.constexpr,
+    MEAN_ONLY: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     part, channel, slot, live, count, walk = locate(
@@ -69,7 +63,7 @@ def normalize_kernel(
         lo = tl.zeros_like(hi)
         leads = live & (part == 0) & (place_in_plane(walk, PLANES) == 0)
         store_state(stats + channel, statistics, leads, (lo + 1.0, hi, lo, variance))
-    if ONLY_CENTRE:
+    if MEAN_ONLY:
         scale, shift = _load_affine(weight, bias, slot, live, tl.full(hi.shape, 1.0, ACC))
     else:
         scale, shift = _load_affine(weight, bias, channel, live, inverse_std(variance, eps))
@@ -82,10 +76,10 @@ def normalize_kernel(
 
 @kernel
 def grad_sums_kernel(
-    x: tl.tensor, stats: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
     dy: tl.tensor, dresidual: tl.tensor, partials: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
-    statistics: tl.int64, pool: tl.int64, eps: tl.float64, plane: tl.int64,
+    statistics: tl.int64, pool: tl.int64, eps: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
     PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -108,14 +102,18 @@ def grad_sums_kernel(
         totals += g
         products += g * d
     planes = planes_of(walk, PLANES) if PLANES > 1 else None
-    at, leads = partials + part * statistics * pool + slot, live & (place_in_plane(walk, PLANES) == 0)
+    slots, parts = (
+        tl.cast(statistics, tl.int64) * pool,
+        tl.cdiv(tl.cast(outer if INTERLEAVED else outer * inner, tl.int64), span),
+    )
+    at, leads = partials + part * slots + slot, live & (place_in_plane(walk, PLANES) == 0)
     tl.store(at, row_sum(totals, planes), mask=leads)
-    tl.store(at + plane, row_sum(products, planes) * rstd, mask=leads)
+    tl.store(at + parts * slots, row_sum(products, planes) * rstd, mask=leads)
 
 
 @kernel
 def grad_input_kernel(
-    x: tl.tensor, stats: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
     dy: tl.tensor, sums: tl.tensor, dx: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
     statistics: tl.int64, pool: tl.int64, eps: tl.float64,
@@ -145,69 +143,3 @@ def grad_input_kernel(
         if sums is not None:
             g -= d * rstd * slope + constant
         store(dx + offsets, g, mask)
-
-
-_launch_normalize = Launcher(normalize_kernel)
-_launch_grad_sums, _launch_grad_input = Launcher(grad_sums_kernel), Launcher(grad_input_kernel)
-
-
-def _launch(
-    launcher: Launcher,
-    norm: ChannelNorm,
-    tensors: tuple[Tensor | None, ...],
-    numbers: tuple[int, ...] = (),
-    constants: tuple[bool, ...] = (),
-) -> None:
-    x, view, stats, eps, weight, bias, residual, activation = norm
-    plan = channel_plan(view, x.get_device())
-    launcher(
-        plan.programs,
-        plan.warps,
-        (x, stats, weight, bias, residual, *tensors),
-        (*plan.sizes, view.slots // view.pool, view.pool, float(eps or 0), *numbers),
-        (*plan.constants, view.pool > 1, activation, *constants),
-    )
-
-
-def channels_forward(
-    norm: ChannelNorm, y: Tensor, report: Report | None = None, running: tuple[Tensor, Tensor] | None = None
-) -> None:
-    if report is not None:
-        moments_into(norm.stats, norm.x, norm.view, report)
-    _launch(_launch_normalize, norm, (y, *(running or (None, None))), constants=(norm.eps is None,))
-
-
-def _grad_sums(
-    norm: ChannelNorm, dy: Tensor, dweight: Tensor | None, dbias: Tensor | None, dresidual: Tensor | None
-) -> Tensor:
-    """Sums of weight * g and weight * g * x̂, [2, statistics]; g is dy behind the activation."""
-    view = norm.view
-    parts = channel_plan(view, dy.get_device()).parts
-    partials = norm.stats.new_empty(2, parts, view.samples, view.channels)
-    sums = norm.stats.new_empty(2, view.slots // view.pool)
-    _launch(_launch_grad_sums, norm, (dy, dresidual, partials), (parts * view.slots,))
-    finish(partials, dweight, dbias, norm.weight, sums, view.pool)
-    return sums
-
-
-def channels_backward(
-    norm: ChannelNorm,
-    dy: Tensor,
-    gradients: tuple[Tensor | None, ...],
-    frozen: bool,
-    sum_over_ranks: Callable[[Tensor], None] | None,
-) -> None:
-    dx, dweight, dbias, dresidual = gradients
-    sums = None
-    if not frozen or dweight is not None or dbias is not None or dresidual is not None:
-        sums = _grad_sums(norm, dy, dweight, dbias, dresidual)
-    if dx is None:
-        return
-    if sums is not None and sum_over_ranks is not None:
-        sum_over_ranks(sums)
-    if holds_gated_gradient(dresidual, dy, norm):
-        _launch(
-            _launch_grad_input, norm._replace(residual=None, activation=None), (dresidual, None if frozen else sums, dx)
-        )
-    else:
-        _launch(_launch_grad_input, norm, (dy, None if frozen else sums, dx))

@@ -2,13 +2,9 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fusednorm.kernels import Report
-from fusednorm.kernels.layout import ChannelView, accumulator
-from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import load, store
-from fusednorm.kernels.triton.plans import cdiv, channel_plan, summing_tile
 from fusednorm.kernels.triton.terms import outputs_of, term_count, term_max, term_sum, terms_at
 from fusednorm.kernels.triton.tiles import locate, offsets_at, place_in_plane, planes_of, tile_at
 from fusednorm.kernels.triton.welford import (
@@ -84,7 +80,7 @@ def _report(out: tl.tensor, value: tl.tensor, live: tl.tensor, momentum: tl.tens
 
 @kernel
 def merge_kernel(
-    states: tl.tensor, stats: tl.tensor, mean: tl.tensor, spread: tl.tensor, batches: tl.tensor,
+    states: tl.tensor, batches: tl.tensor, mean: tl.tensor, spread: tl.tensor, stats: tl.tensor,
     parts: tl.int64, slots: tl.int64, part_stride: tl.int64, correction: tl.float64, momentum: tl.float64,
     POOL: tl.constexpr, TERMS: tl.constexpr, OUTPUTS: tl.constexpr, MEMBERS: tl.constexpr,
     ROOT: tl.constexpr, BLEND: tl.constexpr,
@@ -131,35 +127,3 @@ def merge_kernel(
     if spread is not None:
         variance = divide(m2, freedom)
         _report(spread + statistic, root(variance) if ROOT else variance, live, rate, BLEND)
-
-
-_launch_moments, _launch_merge = Launcher(moments_kernel), Launcher(merge_kernel)
-
-
-def _merge_into(stats: Tensor, states: Tensor, pool: int, report: Report) -> Tensor:
-    parts, _, slots = states.shape
-    mean, spread, correction, take_root, momentum, batches = report
-    terms, outputs, members = summing_tile(slots, parts, pool)
-    _launch_merge(
-        cdiv(slots // pool, outputs),
-        4,
-        (states, stats, mean, spread, batches),
-        (parts, slots, states.stride(0), float(correction), float(momentum or 0)),
-        (pool, terms, outputs, members, take_root, momentum is not None or batches is not None),
-    )
-    return stats
-
-
-def moments_into(stats: Tensor, x: Tensor, view: ChannelView, report: Report) -> Tensor:
-    plan = channel_plan(view, x.get_device())
-    states = stats.new_empty(plan.parts, 4, view.slots)
-    _launch_moments(plan.programs, plan.warps, (x, states), plan.sizes, plan.constants)
-    return _merge_into(stats, states, view.pool, report)
-
-
-def moments(x: Tensor, view: ChannelView, report: Report) -> Tensor:
-    return moments_into(x.new_empty(4, view.slots // view.pool, dtype=accumulator(x.dtype)), x, view, report)
-
-
-def merge(states: Tensor, report: Report) -> Tensor:
-    return _merge_into(states.new_empty(4, states.shape[2]), states, 1, report)

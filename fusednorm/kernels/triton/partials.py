@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusednorm.kernels.contracts import Launch
+from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
-from fusednorm.kernels.triton.plans import cdiv, summing_tile
+from fusednorm.kernels.triton.plans import SUMMING_WARPS, cdiv, summing_tile
 from fusednorm.kernels.triton.terms import outputs_of, term_count, term_sum, terms_at
 
 
@@ -69,25 +71,20 @@ def finish_kernel(
         tl.store(sums + statistics + statistic, product, mask=live)
 
 
-_launch_finish = Launcher(finish_kernel)
+_finish = Launcher(finish_kernel)
 
 
-def finish(
-    partials: Tensor,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-    weight: Tensor | None = None,
-    sums: Tensor | None = None,
-    pool: int = 1,
-) -> None:
+def bind_finish(
+    view: ChannelView, parts: int,
+    partials: Tensor, dweight: Tensor | None, dbias: Tensor | None, weight: Tensor | None, sums: Tensor | None,
+) -> Launch:  # fmt: skip
     """From sums of g and g * x̂, [2, parts, samples, channels], to totals by channel and by statistic."""
-    _, parts, samples, channels = partials.shape
-    terms, outputs, members = summing_tile(channels, parts * samples, pool)
-    channel_programs = 0 if dweight is None and dbias is None else cdiv(channels, outputs * members)
-    _launch_finish(
-        channel_programs + (0 if sums is None else cdiv(samples * channels // pool, outputs)),
-        4,
-        (partials, dweight, dbias, weight, sums),
-        (parts, samples, channels, channel_programs),
-        (pool, terms, outputs, members),
+    tile = summing_tile(view.channels, parts * view.samples, view.pool)
+    channel_programs = (
+        0 if dweight is None and dbias is None else cdiv(view.channels, tile["OUTPUTS"] * tile["MEMBERS"])
+    )
+    programs = channel_programs + (0 if sums is None else cdiv(view.statistics, tile["OUTPUTS"]))
+    build = _finish.build(SUMMING_WARPS, (partials, dweight, dbias, weight, sums), **tile)
+    return build.bind(
+        programs, parts=parts, samples=view.samples, channels=view.channels, channel_programs=channel_programs
     )

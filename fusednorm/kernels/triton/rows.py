@@ -2,13 +2,9 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fusednorm.kernels import RowNorm
-from fusednorm.kernels.triton import plans
-from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import aligned, load, narrow, store, widen
-from fusednorm.kernels.triton.partials import finish
 from fusednorm.kernels.triton.welford import centre, inverse_std, pool_lanes, row_sum, second_moment, update_lanes
 
 
@@ -52,7 +48,7 @@ def _load_stats(stats: tl.tensor, row: tl.tensor, live: tl.tensor, CENTER: tl.co
 @kernel
 def rows_forward_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    total: tl.tensor, y: tl.tensor, stats: tl.tensor,
+    y: tl.tensor, total: tl.tensor, stats: tl.tensor,
     rows: tl.int64, width: tl.int64, eps: tl.float64, weight_offset: tl.float64,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, STREAM: tl.constexpr, CENTER: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -121,7 +117,7 @@ def rows_forward_kernel(
 
 @kernel
 def row_sums_kernel(
-    x: tl.tensor, dy: tl.tensor, weight: tl.tensor, stats: tl.tensor, row_sums: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, stats: tl.tensor, dy: tl.tensor, row_sums: tl.tensor,
     width: tl.int64, weight_offset: tl.float64,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr, CENTER: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -143,8 +139,8 @@ def row_sums_kernel(
 
 @kernel
 def rows_backward_kernel(
-    x: tl.tensor, dy: tl.tensor, dtotal: tl.tensor, weight: tl.tensor, stats: tl.tensor, row_sums: tl.tensor,
-    dx: tl.tensor, dresidual: tl.tensor, partials: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, stats: tl.tensor, dy: tl.tensor, dtotal: tl.tensor,
+    dx: tl.tensor, dresidual: tl.tensor, row_sums: tl.tensor, partials: tl.tensor,
     rows: tl.int64, width: tl.int64, parts: tl.int64, weight_offset: tl.float64,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr,
     CENTER: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr,
@@ -194,50 +190,3 @@ def rows_backward_kernel(
         tl.store(partials + part * width + left + column, tl.sum(dbias, axis=0, keep_dims=True), mask=inside)
     if DWEIGHT:
         tl.store(partials + (parts + part) * width + left + column, tl.sum(dweight, 0, keep_dims=True), mask=inside)
-
-
-_launch_forward = Launcher(rows_forward_kernel)
-_launch_row_sums, _launch_backward = Launcher(row_sums_kernel), Launcher(rows_backward_kernel)
-
-
-def rows_forward(
-    norm: RowNorm, bias: Tensor | None, eps: float, residual: Tensor | None, total: Tensor | None, y: Tensor
-) -> None:
-    x, center, weight, weight_offset, stats = norm
-    rows = stats.shape[0]
-    width = x.numel() // rows
-    plan = plans.rows_forward_plan(rows, width)
-    tensors = (x, residual, weight, bias, total, y, stats)
-    _launch_forward(plan.programs, plan.warps, tensors, (*plan.sizes, eps, weight_offset), (*plan.constants, center))
-
-
-def rows_backward(
-    norm: RowNorm,
-    dy: Tensor,
-    dtotal: Tensor | None,
-    dx: Tensor | None,
-    dresidual: Tensor | None,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-) -> None:
-    x, center, weight, weight_offset, stats = norm
-    rows = stats.shape[0]
-    width = x.numel() // rows
-    plan = plans.rows_backward_plan(rows, width, x.get_device())
-    row_sums = partials = None
-    if plan.programs > plan.parts and dx is not None:
-        row_sums = stats.new_empty(rows, 2)
-        programs, warps, sizes, constants, _ = plans.row_sums_plan(rows, width)
-        tensors = (x, dy, weight, stats, row_sums)
-        _launch_row_sums(programs, warps, tensors, (*sizes, weight_offset), (*constants, center))
-    if dweight is not None or dbias is not None:
-        partials = stats.new_empty(2, plan.parts, 1, width)
-    _launch_backward(
-        plan.programs,
-        plan.warps,
-        (x, dy, dtotal, weight, stats, row_sums, dx, dresidual, partials),
-        (*plan.sizes, weight_offset),
-        (*plan.constants, center, dweight is not None, dbias is not None),
-    )
-    if partials is not None:
-        finish(partials, dweight, dbias)

@@ -1,0 +1,148 @@
+"""Plans BatchNorm on the channel passes, with torch's rules for the running statistics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusednorm.kernels.contracts import COUNT, HI, LO, M2, ChannelOperands
+from fusednorm.ops import channels, checks, dispatch, native, reference
+from fusednorm.ops.cache import Run, planned
+from fusednorm.ops.channels import ChannelSpec
+from fusednorm.ops.dispatch import Path
+
+OP = "batch_norm"
+# training, momentum, eps, activation, ranks: as the caller gave them.
+Options = tuple[bool, float | None, float, str | None, str | None]
+
+
+def _by_torch(options: Options) -> Run:
+    training, momentum, eps, activation, _ = options
+
+    def run(*operands: Any) -> Sequence[Any]:
+        x, residual, weight, bias, running_mean, running_var, batches = operands
+        rate: Any = momentum if batches is None else 1 / float(batches)
+        return native.batch_norm(
+            x, (running_mean, running_var), weight, bias, training, rate, eps, activation, residual
+        ), None
+
+    return run
+
+
+def _differentiably(spec: ChannelSpec) -> Run:
+    def run(*operands: Any) -> Sequence[Any]:
+        x, residual, weight, bias, running_mean, running_var, batches = operands
+        batch = reference.standardize_channels(
+            x, 0, spec.eps, (running_mean, running_var) if spec.frozen else None, spec.ranks
+        )
+        if not spec.frozen and running_mean is not None:
+            reference.update_running(batch.moments, running_mean, running_var, spec.momentum, batches)
+        z = reference.channel_affine(batch.xhat, weight, bias, residual)
+        return reference.ACTIVATE[spec.activation](z).to(spec.out_dtype), None
+
+    return run
+
+
+def _updating_afterwards(given: ChannelOperands, spec: ChannelSpec) -> Run:
+    """A custom op with a derivative may not write to its operands, so torch's operators update the buffers."""
+    norm = channels.OPERATION.plan(Path.CUSTOM_OP, given, spec)
+
+    def run(*operands: Any) -> Sequence[Any]:
+        x, residual, weight, bias, running_mean, running_var, batches = operands
+        y, stats = norm(x, residual, weight, bias, None, None, None)
+        moments = reference.Moments(stats[HI] + stats[LO], stats[M2] / stats[COUNT], stats[COUNT])
+        reference.update_running(moments, running_mean, running_var, spec.momentum, batches)
+        return y, None
+
+    return run
+
+
+def _kernels_can_update(given: ChannelOperands) -> bool:
+    buffers = (given.running_mean, given.running_var)
+    in_place = all(buffer is not None and buffer.is_contiguous() for buffer in buffers)
+    return in_place and (given.batches is None or given.batches.dtype is torch.int64)
+
+
+def _check(options: Options, given: ChannelOperands) -> None:
+    training, _, eps, _, ranks = options
+    x, batches = given.x, given.batches
+    if training and ranks is None:
+        checks.several_values(OP, x, x.shape[1])
+    if training and eps == 0:
+        raise ValueError(f"{OP}: eps must be positive during training, but got {eps}")
+    if batches is not None and (batches.device != x.device or batches.numel() != 1):
+        raise RuntimeError(
+            f"{OP}: num_batches_tracked must be one number on {x.device}, but has {batches.numel()} on {batches.device}"
+        )
+    channels.check_forward(OP, given)
+    checks.running_statistics(given.running_mean, given.running_var, training)
+
+
+def _is_misshapen(parameter: Tensor | None, x: Tensor) -> bool:
+    return parameter is not None and parameter.dim() != 1 and parameter.numel() == x.shape[1]
+
+
+def _plan(
+    options: Options,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    running_mean: Tensor | None, running_var: Tensor | None, num_batches_tracked: Tensor | None,
+) -> Run:  # fmt: skip
+    training, momentum, eps, activation, ranks = options
+    checks.tensors(
+        OP, x, residual=residual, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
+    )
+    checks.activation(OP, activation)
+    cumulative = momentum is None and num_batches_tracked is not None
+    given = ChannelOperands(
+        x, residual, weight, bias, running_mean, running_var, num_batches_tracked if cumulative else None
+    )
+    path, backend, _ = dispatch.route(OP, *given, collective=ranks is not None)
+    if path is Path.TORCH and (ranks is None or x.is_meta):
+        return _counting(_by_torch(options), cumulative)
+    if x.dim() < 2:
+        raise (IndexError if training else RuntimeError)(
+            f"{OP}: input must have at least 2 dimensions, but got {x.dim()}"
+        )
+    if _is_misshapen(weight, x) or _is_misshapen(bias, x):  # torch counts a parameter's elements, and ignores its shape
+        return lambda x, residual, weight, bias, *buffers: batch_norm(
+            options, x, residual, *(p.flatten() if _is_misshapen(p, x) else p for p in (weight, bias)), *buffers
+        )
+    spec = ChannelSpec(
+        op=OP,
+        groups=0,
+        eps=checks.epsilon(OP, eps),
+        activation=activation,
+        out_dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype),
+        backend=backend,
+        frozen=not training,
+        momentum=0.0 if cumulative else checks.number(OP, "momentum", momentum),
+        ranks=ranks,
+    )
+    _check(options, given)
+    if channels.gains_from_a_copy(path, given, 0):
+        return lambda x, *others: batch_norm(options, x.clone(), *others)
+    if path in (Path.TORCH, Path.REFERENCE):  # torch's operator does not synchronise
+        run = _differentiably(spec)
+    elif training and running_mean is not None and not (path is Path.KERNELS and _kernels_can_update(given)):
+        run = _updating_afterwards(given, spec)
+    else:
+        run = channels.OPERATION.plan(path, given, spec)
+    return run if num_batches_tracked is None else _counting(run, cumulative)
+
+
+def _counting(run: Run, cumulative: bool) -> Run:
+    def counted(
+        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        running_mean: Tensor | None, running_var: Tensor | None, num_batches_tracked: Tensor | None,
+    ) -> Sequence[Any]:  # fmt: skip
+        if num_batches_tracked is not None:
+            num_batches_tracked.add_(1)
+        return run(x, residual, weight, bias, running_mean, running_var, num_batches_tracked if cumulative else None)
+
+    return counted
+
+
+# (options, x, residual, weight, bias, running_mean, running_var, num_batches_tracked) -> y, and a value of no use to
+# the caller. The count goes up by one once the call is known to be valid; with no momentum it sets the rate.
+batch_norm = planned(_plan)

@@ -1,0 +1,204 @@
+"""The passes of BatchNorm and GroupNorm, with an optional residual and activation."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusednorm import kernels
+from fusednorm.kernels.contracts import (
+    HI,
+    M2,
+    STATE_PLANES,
+    ChannelBackwardOperands,
+    ChannelNorm,
+    ChannelOperands,
+    ChannelResults,
+    Gradients,
+    Launch,
+    MomentTensors,
+    Report,
+    Source,
+)
+from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view
+from fusednorm.ops import checks, dispatch, distributed, reference
+from fusednorm.ops.cache import Run, planned
+from fusednorm.ops.define import Binding, Operation, Pass, Saving, Wanted, gradients_wanted, wants_grad
+from fusednorm.ops.dispatch import Path
+
+
+class ChannelSpec(NamedTuple):
+    op: str
+    groups: int  # 0 for BatchNorm
+    eps: float
+    activation: str | None
+    out_dtype: torch.dtype
+    backend: str
+    frozen: bool = False  # normalise by the running statistics, and not by the input's
+    momentum: float = 0.0
+    ranks: str | None = None  # the process group that shares the statistics
+
+
+def _new_like_input(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
+    """Dense, in the order of x. Like torch's, GroupNorm keeps channels_last and makes any other order contiguous."""
+    if groups and not (x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()):
+        return x.new_empty(x.shape, dtype=dtype)
+    return torch.empty_like(x, dtype=dtype)
+
+
+def _stats_shape(x: Tensor, groups: int) -> tuple[int, int]:
+    return STATE_PLANES, x.shape[0] * groups if groups else x.shape[1]
+
+
+def _norm(x: Tensor, strides: Strides, spec: ChannelSpec) -> ChannelNorm:
+    source = Source.RUNNING if spec.frozen else Source.BATCH
+    return ChannelNorm(norm_view(x.shape, strides, spec.groups), source, spec.eps, spec.activation, spec.momentum)
+
+
+def check_forward(op: str, given: ChannelOperands) -> None:
+    x, residual, weight, bias, running_mean, running_var, _ = given
+    checks.operands(op, x, (x.shape[1],), weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+    checks.operands(op, x, x.shape, residual=residual)
+
+
+def _allocate_forward(given: ChannelOperands, spec: ChannelSpec) -> ChannelResults:
+    check_forward(spec.op, given)
+    x = given.x
+    return ChannelResults(
+        y=_new_like_input(x, spec.groups, spec.out_dtype),
+        stats=x.new_empty(_stats_shape(x, spec.groups), dtype=accumulator(x.dtype)),
+    )
+
+
+def _over_ranks(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults, backend: str, ranks: str) -> Launch:
+    primitives, stats = kernels.load(backend), results.stats
+    states = stats.new_empty(distributed.size(ranks), *stats.shape)
+    measure = primitives.moments(norm.view, Report(), MomentTensors(given.x, None, None, None, stats))
+    merge = primitives.merge(
+        norm.report, MomentTensors(states, given.batches, given.running_mean, given.running_var, stats)
+    )
+    plain = ChannelOperands(given.x, given.residual, given.weight, given.bias)
+    normalize = primitives.channels_forward(norm._replace(source=Source.STATS), plain, results)
+
+    def launch(
+        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        running_mean: Tensor | None, running_var: Tensor | None, batches: Tensor | None, y: Tensor, stats: Tensor,
+    ) -> None:  # fmt: skip
+        measure(x, None, None, None, stats)
+        merge(distributed.gather_states(stats, ranks), batches, running_mean, running_var, stats)
+        normalize(x, residual, weight, bias, None, None, None, y, stats)
+
+    return launch
+
+
+def _bind_forward(given: ChannelOperands, results: ChannelResults, spec: ChannelSpec) -> Binding:
+    strides = results.y.stride()
+    norm = _norm(given.x, strides, spec)
+    if spec.ranks is None:
+        launch = kernels.load(spec.backend).channels_forward(norm, given, results)
+    else:
+        launch = _over_ranks(norm, given, results, spec.backend, spec.ranks)
+    return Binding(launch, {"x": strides, "residual": strides})
+
+
+def _check_backward(given: ChannelBackwardOperands, spec: ChannelSpec) -> None:
+    x, residual, weight, bias, stats, dy = given
+    op = f"{spec.op}_backward"
+    checks.saved(op, x, dy.shape, stats, _stats_shape(dy, spec.groups))
+    checks.operands(op, x, (x.shape[1],), weight=weight, bias=bias)
+    checks.operands(op, x, x.shape, residual=residual, dy=dy)
+
+
+def _allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> Gradients:
+    _check_backward(given, spec)
+    x = given.x
+
+    def like_input(dtype: torch.dtype | None) -> Tensor | None:
+        return None if dtype is None else _new_like_input(x, spec.groups, dtype)
+
+    def by_channel(dtype: torch.dtype | None) -> Tensor | None:
+        return None if dtype is None else x.new_empty(x.shape[1], dtype=dtype)
+
+    return Gradients(
+        dx=like_input(wanted.dx_dtype),
+        dresidual=like_input(wanted.dresidual_dtype),
+        dweight=by_channel(wanted.dweight_dtype),
+        dbias=by_channel(wanted.dbias_dtype),
+    )
+
+
+def _bind_backward(given: ChannelBackwardOperands, gradients: Gradients, spec: ChannelSpec, wanted: Wanted) -> Binding:
+    x = given.x
+    strides = (_new_like_input(x, spec.groups, x.dtype) if gradients.dx is None else gradients.dx).stride()
+    sum_over_ranks = None if spec.ranks is None else partial(distributed.sum_in_place, ranks=spec.ranks)
+    launch = kernels.load(spec.backend).channels_backward(_norm(x, strides, spec), given, gradients, sum_over_ranks)
+    return Binding(launch, {"x": strides, "residual": strides, "dy": strides})
+
+
+# Without this tag Inductor restores eager's strides, which puts a transpose on each side of the op.
+_ANY_LAYOUT = [torch.Tag.flexible_layout]
+_FORWARD = Pass(
+    "channel_norm", ChannelOperands, ChannelResults, [ChannelSpec], _allocate_forward, _bind_forward, _ANY_LAYOUT
+)
+_BACKWARD = Pass(
+    "channel_norm_backward",
+    ChannelBackwardOperands,
+    Gradients,
+    [ChannelSpec, Wanted],
+    _allocate_backward,
+    _bind_backward,
+    _ANY_LAYOUT,
+)
+
+
+def _saving(given: ChannelOperands, spec: ChannelSpec) -> Saving:
+    wanted = gradients_wanted(given.x, given.residual, given.weight, given.bias)
+    options = (spec._replace(momentum=0.0), wanted)  # so that a schedule for the momentum makes no new backward plans
+    if spec.activation is None:  # only an activation's slope depends on the residual and the bias
+        return Saving(("x", None, "weight", None, "stats"), options)
+    return Saving(("x", "residual", "weight", "bias", "stats"), options)
+
+
+def _plan_backward(
+    options: tuple[ChannelSpec, Wanted],
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor | None,
+) -> Run:  # fmt: skip
+    spec, wanted = options
+    if dy is None:
+        return lambda *_: (None, None, None, None)
+    given = ChannelBackwardOperands(x, residual, weight, bias, stats, dy)
+    path = dispatch.route_backward(spec.op, spec.backend, *given).path
+
+    def differentiably(*operands: Tensor) -> Sequence[Tensor | None]:
+        x, residual, weight, bias, stats, dy = operands
+        frozen = (stats[HI], stats[M2]) if spec.frozen else None
+        standardized = reference.standardize_channels(x, spec.groups, spec.eps, frozen, spec.ranks)
+        return wanted.only(*reference.channel_norm_backward(standardized, residual, weight, bias, spec.activation, dy))
+
+    if path is Path.REFERENCE:
+        _check_backward(given, spec)
+        return differentiably
+    if spec.activation is not None or wanted.dresidual_dtype is None:
+        return _BACKWARD.plan(path, given, spec, wanted)
+    others = Wanted(wanted.dx_dtype, None, wanted.dweight_dtype, wanted.dbias_dtype)
+    run = _BACKWARD.plan(path, given, spec, others) if any(dtype is not None for dtype in others) else None
+
+    def passing_dy_to_the_residual(*operands: Tensor | None) -> Sequence[Tensor | None]:
+        *_, dy = operands
+        dx, _, dweight, dbias = (None, None, None, None) if run is None else run(*operands)
+        return dx, dy, dweight, dbias
+
+    return passing_dy_to_the_residual
+
+
+OPERATION = Operation("FusedChannelNorm", _FORWARD, _saving, planned(_plan_backward), differentiable=4)
+
+
+def gains_from_a_copy(path: Path, given: ChannelOperands, groups: int) -> bool:
+    """Whether both passes would copy x, where one copy ahead of them would do."""
+    x = given.x
+    if path is not Path.KERNELS or x.is_contiguous() or not wants_grad(*given):
+        return False
+    return not has_strides(x, _new_like_input(x, groups, x.dtype).stride())

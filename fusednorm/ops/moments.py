@@ -1,0 +1,238 @@
+"""The variance, or its root, and the mean over any dimensions."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusednorm import kernels
+from fusednorm.kernels.contracts import (
+    M2,
+    STATE_PLANES,
+    ChannelNorm,
+    ChannelOperands,
+    ChannelResults,
+    MomentTensors,
+    Report,
+    Source,
+)
+from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_strides, memory_order, reduction_view
+from fusednorm.ops import checks, dispatch, reference
+from fusednorm.ops.cache import Run, planned
+from fusednorm.ops.define import Binding, Operation, Pass, Saving
+from fusednorm.ops.dispatch import Path
+
+
+class MomentSpec(NamedTuple):
+    op: str
+    shape: tuple[int, ...]
+    dims: tuple[int, ...]
+    correction: float
+    root: bool
+    keepdim: bool
+    backend: str
+
+
+class Operands(NamedTuple):
+    x: Tensor
+
+
+class Results(NamedTuple):
+    spread: Tensor
+    mean: Tensor
+    stats: Tensor
+
+
+class BackwardOperands(NamedTuple):
+    x: Tensor
+    stats: Tensor
+    dspread: Tensor | None
+    dmean: Tensor | None
+
+
+class Gradients(NamedTuple):
+    dx: Tensor
+
+
+class _Arrangement(NamedTuple):
+    """A layout of x that the kernels can reduce."""
+
+    strides: Strides
+    view: ChannelView
+    order: list[int]  # in which it holds the kept dimensions that are longer than 1
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.order != sorted(self.order)
+
+
+def _arrange(x: Tensor, dims: tuple[int, ...]) -> _Arrangement:
+    strides = torch.empty_like(x, device="meta").stride()
+    if (view := reduction_view(x.shape, strides, dims)) is None:
+        reduced_last = [d for d in range(x.dim()) if d not in dims] + list(dims)
+        return _arrange(torch.empty_permuted(x.shape, reduced_last, device="meta"), dims)
+    kept = [d for d in memory_order(x.shape, strides) if d not in dims]
+    return _Arrangement(strides, view, [sorted(kept).index(d) for d in kept])
+
+
+def _result_shape(spec: MomentSpec) -> tuple[int, ...]:
+    return tuple(1 if d in spec.dims else n for d, n in enumerate(spec.shape) if spec.keepdim or d not in spec.dims)
+
+
+def _allocate_forward(given: Operands, spec: MomentSpec) -> Results:
+    x, shape = given.x, _result_shape(spec)
+    checks.operands(spec.op, x, spec.shape, input=x)
+    stats = x.new_empty((STATE_PLANES, math.prod(shape)), dtype=accumulator(x.dtype))
+    return Results(x.new_empty(shape), x.new_empty(shape), stats)
+
+
+def _bind_forward(given: Operands, results: Results, spec: MomentSpec) -> Binding:
+    arrangement = _arrange(given.x, spec.dims)
+    tensors = MomentTensors(given.x, None, results.mean, results.spread, results.stats)
+    reduce = kernels.load(spec.backend).moments(arrangement.view, Report(spec.correction, spec.root), tensors)
+    is_shuffled = arrangement.is_shuffled
+
+    def launch(x: Tensor, spread: Tensor, mean: Tensor, stats: Tensor) -> None:
+        reduce(x, None, mean, spread, stats)
+        # The statistics too: a hook on saved tensors may hand x to backward in another layout.
+        for result in (spread, mean, *stats) if is_shuffled else ():
+            by_slot = result.view_as(mean).squeeze().permute(arrangement.order)
+            by_slot.copy_(result.clone().view(by_slot.shape))
+
+    return Binding(launch, {"x": arrangement.strides})
+
+
+def _check_backward(given: BackwardOperands, spec: MomentSpec) -> None:
+    op, shape = f"{spec.op}_backward", _result_shape(spec)
+    checks.saved(op, given.x, spec.shape, given.stats, (STATE_PLANES, math.prod(shape)))
+    checks.operands(op, given.x, shape, dspread=given.dspread, dmean=given.dmean)
+
+
+def _allocate_backward(given: BackwardOperands, spec: MomentSpec) -> Gradients:
+    _check_backward(given, spec)
+    return Gradients(torch.empty_like(given.x))
+
+
+def _bind_backward(given: BackwardOperands, gradients: Gradients, spec: MomentSpec) -> Binding:
+    arrangement, dtype = _arrange(given.x, spec.dims), given.stats.dtype
+    strides, view, order = arrangement
+    count, kept_shape = view.outer * view.inner, [n for n in _result_shape(spec) if n > 1]
+    affine = ChannelOperands(given.x, None, given.stats, None if given.dmean is None else given.stats)
+    norm, results = ChannelNorm(view, Source.MEAN_ONLY), ChannelResults(gradients.dx, given.stats)
+    scale_deviations = kernels.load(spec.backend).channels_forward(norm, affine, results)
+    writes_directly, is_shuffled = has_strides(gradients.dx, strides), arrangement.is_shuffled
+
+    def by_slot(values: Tensor) -> Tensor:
+        return (values.reshape(kept_shape).permute(order) if is_shuffled else values).reshape(-1).to(dtype)
+
+    def launch(x: Tensor, stats: Tensor, dspread: Tensor | None, dmean: Tensor | None, dx: Tensor) -> None:
+        written = dx if writes_directly else x.new_empty_strided(x.shape, strides)
+        constant = None if dmean is None else by_slot(dmean) / count
+        if dspread is not None:
+            stats = torch.stack([by_slot(plane) for plane in stats]) if is_shuffled else stats
+            slope = reference.spread_slope(by_slot(dspread), stats[M2], count - spec.correction, spec.root)
+            scale_deviations(x, None, slope, constant, None, None, None, written, stats)
+        elif constant is not None:  # x plays no part, and an inf in it must not become a NaN
+            blocks = written.as_strided((view.numel,), (1,)).view(view.samples, view.outer, view.channels, view.inner)
+            blocks.copy_(constant.view(view.samples, 1, view.channels, 1))
+        if not writes_directly:
+            dx.copy_(written)
+
+    return Binding(launch, {"x": strides})
+
+
+_FORWARD = Pass("moments", Operands, Results, [MomentSpec], _allocate_forward, _bind_forward)
+_BACKWARD = Pass("moments_backward", BackwardOperands, Gradients, [MomentSpec], _allocate_backward, _bind_backward)
+
+
+def _plan_backward(
+    options: tuple[MomentSpec], x: Tensor, stats: Tensor, dspread: Tensor | None, dmean: Tensor | None
+) -> Run:
+    (spec,), given = options, BackwardOperands(x, stats, dspread, dmean)
+    if dspread is None and dmean is None:
+        return lambda *_: (None,)
+    path = dispatch.route_backward(spec.op, spec.backend, *given).path
+    if path is not Path.REFERENCE:
+        return _BACKWARD.plan(path, given, spec)
+    _check_backward(given, spec)
+    return lambda x, stats, dspread, dmean: (
+        reference.moments_backward(x, spec.dims, spec.correction, spec.root, dspread, dmean),
+    )
+
+
+_OPERATION = Operation(
+    "FusedMoments",
+    _FORWARD,
+    lambda given, spec: Saving(("x", "stats"), (spec,)),
+    planned(_plan_backward),
+    differentiable=1,
+)
+
+# op, dim, correction, keepdim: as the caller gave them. An empty `dim` reduces everything.
+Options = tuple[str, tuple[int, ...], float, bool]
+
+
+def _by_torch(options: Options) -> Run:
+    op, dim, correction, keepdim = options
+
+    def run(x: Tensor) -> Sequence[Any]:
+        result = getattr(torch, op)(x, dim or None, correction=correction, keepdim=keepdim)
+        return (*result, None) if op.endswith("mean") else (result, None, None)
+
+    return run
+
+
+def _by_parts(options: Options, dims: tuple[int, ...]) -> Run:
+    """A complex variance is the sum of the real part's and the imaginary part's."""
+    op, _, correction, keepdim = options
+
+    def run(x: Tensor) -> Sequence[Any]:
+        parts = torch.view_as_real(x.resolve_conj() if dims else x.resolve_conj().unsqueeze(0))
+        variances, means, _ = moments(("var_mean", dims or (0,), correction, keepdim and bool(dims)), parts)
+        variance = variances.sum(-1)
+        return (
+            reference.safe_sqrt(variance) if op.startswith("std") else variance,
+            torch.complex(*means.unbind(-1)),
+            None,
+        )
+
+    return run
+
+
+def _warning_of_no_freedom(run: Run, op: str, count: int) -> Run:
+    def warned(x: Tensor) -> Sequence[Any]:
+        message = f"{op}(): degrees of freedom is <= 0. Correction should be less than the {count} values reduced."
+        warnings.warn(message, UserWarning, stacklevel=6)
+        return run(x)
+
+    return warned
+
+
+def _plan(options: Options, x: Tensor) -> Run:
+    op, dim, correction, keepdim = options
+    checks.tensors(op, x)
+    path, backend, _ = dispatch.route(op, x, takes_complex=True)
+    if path is Path.TORCH:
+        return _by_torch(options)
+    dims = checks.reduced_dims(op, dim, x.dim())
+    if x.is_complex():
+        return _by_parts(options, dims)
+    if x.dtype not in checks.FLOATS:
+        raise RuntimeError(f"{op}: input must have a floating point or complex dtype, but got {x.dtype}")
+    if not dims:
+        return lambda x: moments((op, (0,), correction, False), x.unsqueeze(0))
+    spec = MomentSpec(op, tuple(x.shape), dims, correction, op.startswith("std"), keepdim, backend)
+
+    def differentiably(x: Tensor) -> Sequence[Any]:
+        return *reference.moments(x, dims, correction, spec.root, keepdim), None
+
+    run = differentiably if path is Path.REFERENCE else _OPERATION.plan(path, Operands(x), spec)
+    count = math.prod([x.shape[d] for d in dims])
+    return _warning_of_no_freedom(run, op, count) if not torch.compiler.is_compiling() and count <= correction else run
+
+
+# (options, x) -> the spread, the mean, and a value of no use to the caller.
+moments = planned(_plan)
