@@ -4,9 +4,11 @@ import importlib
 from functools import cache
 from typing import cast
 
+from fusednorm.kernels import forks
 from fusednorm.kernels.contracts import Backend
 
 
 @cache
 def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    with forks.compiling:
+        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))

@@ -1,5 +1,6 @@
 """The CPU back end: Numba kernels on explicit SIMD vectors, run on torch's own threads."""
 
+import numba
 import torch
 
 from fusednorm.kernels.cpu.channel_launches import channels_backward, channels_forward, merge, moments
@@ -9,4 +10,6 @@ __all__ = ["channels_backward", "channels_forward", "merge", "moments", "obstacl
 
 
 def obstacle(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else f"the input is on {device}"
+    if device.type != "cpu":
+        return f"the input is on {device}"
+    return "NUMBA_DISABLE_JIT keeps Numba from compiling the kernels" if numba.config.DISABLE_JIT else None

@@ -1,27 +1,24 @@
-"""Compiles kernels for each mix of dtypes, and runs several of them in one native call.
+"""Runs several kernels in one native call, on one thread or on torch's OpenMP team.
 
-A kernel is `fn(first, last, arguments)`: it runs tasks [first, last), and `arguments[0]` is a named
-tuple of pointers and then numbers. Tasks are cut by shape alone, so any number of threads gives the
-same bits. Only dtypes make a new build: options are tested at run time, which costs next to nothing.
+Tasks are cut by shape alone, so any number of threads gives the same bits.
 """
 
 import ctypes
-import hashlib
-import os
 import struct
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from pathlib import Path
-from types import FunctionType
 from typing import Any, NamedTuple, cast
 
 import torch
-from numba import cfunc, types
+from numba import types
 from torch import Tensor
 
+from fusednorm.kernels import forks
 from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.cpu import team
-from fusednorm.kernels.cpu.memory import Pointer, PointerType
+from fusednorm.kernels.cpu.build import Kernel, build_kernel, compile_function
+from fusednorm.kernels.cpu.memory import Pointer
 from fusednorm.kernels.cpu.pages import prefer_huge_pages, wants_huge_pages
 from fusednorm.kernels.layout import picker
 
@@ -32,9 +29,7 @@ FEWEST_SLABS = 4
 # The fields of any record that are new memory of the input's size.
 LARGE_RESULTS = ("y", "total", "dx", "dresidual")
 
-Kernel = Callable[[int, int, Any], None]
 _data_ptr = Tensor.data_ptr
-_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
 _OPENMP = ctypes.CDLL(torch._C.__file__)
 _TEAM_CALLS = [
     ctypes.cast(getattr(_OPENMP, name, 0), ctypes.c_void_p).value or 0
@@ -45,78 +40,21 @@ if _parallel is not None:
     _parallel.argtypes, _parallel.restype = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint], None
 
 
-def _after_fork() -> None:
-    # The parent's OpenMP threads do not exist in a child, and waiting for them would hang.
-    global _parallel
-    _parallel = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def in_double(kernel: Any) -> Any:
-    """Marks a kernel that computes in float64, whatever its tensors hold."""
-    kernel.double = True
-    return kernel
-
-
-# Compiled code lives only as long as these objects.
-_builds: dict[tuple[Any, str], Any] = {}
-
-
-def _compile(function: Any, signature: Any, variant: str) -> int:
-    """The address of the machine code."""
-    if (build := _builds.get((function, variant))) is None:
-        # Numba keys its disk cache on the function's own file alone, and processes that add different
-        # signatures to one entry can swap them. A name per variant and per source tree avoids both.
-        named = FunctionType(function.__code__, function.__globals__)
-        named.__qualname__ = f"{function.__name__}_{variant}_{_SOURCES[:8]}"
-        try:
-            build = cfunc(signature, cache=True, error_model="numpy")(named)
-        except RuntimeError as error:
-            if "no locator available" not in str(error):
-                raise
-            build = cfunc(signature, error_model="numpy")(named)  # nowhere to write the cache
-    return int(_builds.setdefault((function, variant), build).address)
-
-
-def _number_type(annotation: Any) -> Any:
-    if annotation in (int, float):
-        return types.int64 if annotation is int else types.float64
-    return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
-
-
-def _build(kernel: Kernel, record: Any, dtypes: tuple[torch.dtype | None, ...]) -> int:
-    """Pointers that the kernel does not name stay untyped, so their dtypes make no new build."""
-    element = types.float64 if dtypes[0] is torch.float64 else types.float32
-    # An absent tensor takes the dtype that it is most likely to have when present.
-    absent = str(dtypes[0]).removeprefix("torch.")
-    if hasattr(kernel, "double"):
-        absent, element = element.name, types.float64
-    storage = {
-        name: absent if dtype is None else str(dtype).removeprefix("torch.")
-        for name, dtype in zip(record._fields, dtypes, strict=False)
-        if name in kernel.__code__.co_names
-    }
-    if "batches" in storage:
-        storage["batches"] = "int64"
-    members = [
-        PointerType(storage[name], element)
-        if name in storage
-        else types.int64
-        if kind is Pointer
-        else _number_type(kind)
-        for name, kind in record.__annotations__.items()
-    ]
-    signature = types.void(types.int64, types.int64, types.CPointer(types.NamedTuple(members, record)))
-    variant = "".join(name[0] + name[-2:] for name in (element.name, *storage.values()))
-    return _compile(kernel, signature, f"{record.__name__}_{variant}")
+@cache
+def _warn_of_one_thread() -> None:
+    # Only the parent has the OpenMP threads of a forked process, and waiting for them would hang.
+    cause = "this process was forked" if _parallel else "this build of torch does not share its OpenMP threads"
+    warnings.warn(
+        f"fusednorm's CPU kernels run on one thread, since {cause}. With torch's {torch.get_num_threads()} threads its "
+        "own norms may be faster: FUSEDNORM_BACKEND=torch runs those.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 @cache
 def _worker() -> tuple[int, Callable[[bytes], None]]:
-    address = _compile(team.work, types.void(types.CPointer(types.int64)), "team")
+    address = compile_function(team.work, (types.CPointer(types.int64),), "team")
     return address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
@@ -145,7 +83,7 @@ class Pipeline:
         self.variants: dict[tuple[torch.dtype | None, ...], _Variant] = {}
 
     def _prepare(self, dtypes: tuple[torch.dtype | None, ...]) -> _Variant:
-        addresses = [_build(kernel, self.record, dtypes) for kernel in self.kernels]
+        addresses = [build_kernel(kernel, self.record, dtypes) for kernel in self.kernels]
         words = [*_TEAM_CALLS, self.together, len(self.kernels), *addresses]
         kernels = struct.pack(f"{len(words)}Q", *words)
         pointers = "".join("8x" if dtype is None else "Q" for dtype in dtypes)
@@ -172,7 +110,10 @@ class Pipeline:
         def on_the_team(*tensors: Tensor | None) -> None:
             for index in large:
                 prefer_huge_pages(cast(Tensor, tensors[index]))
-            if _parallel is None or (threads := torch.get_num_threads()) == 1:
+            if (threads := torch.get_num_threads()) == 1:
+                return serially(*tensors)
+            if _parallel is None or forks.is_child:
+                _warn_of_one_thread()
                 return serially(*tensors)
             claims = (ctypes.c_int64 * (threads * team.CLAIMS_PER_THREAD))()
             shared_slabs = slabs if slabs >= FEWEST_SLABS * threads else 0

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fusednorm.kernels.contracts import COUNT, HI, LO, M2
-from fusednorm.kernels.cpu.launch import in_double
+from fusednorm.kernels.cpu.build import in_double
 from fusednorm.kernels.cpu.memory import Pointer, load, present, rounded, splat, store
 from fusednorm.kernels.cpu.plans import SAMPLE, Geometry
 from fusednorm.kernels.cpu.strips import Sums, along
