@@ -52,6 +52,8 @@ def convert(model: Model) -> Model:
     swaps = [(module, fused) for module in members if (fused := _fused_class(module))]
     for module, fused in swaps:
         module.__class__ = fused
+        if isinstance(module, modules.GroupNorm):
+            module._contiguous_on_cuda = True
     if not swaps:
         cause = "its norms are fused already" if any(map(_is_fused, members)) else "it has no norm that fusednorm knows"
         message = (
@@ -72,6 +74,7 @@ def revert(model: Model) -> Model:
                 warnings.warn(message, stacklevel=2)
             else:
                 module.__class__ = _TORCH[type(module)]
+                vars(module).pop("_contiguous_on_cuda", None)
     return model
 
 

@@ -105,6 +105,9 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
 class GroupNorm(nn.GroupNorm):
     """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last."""
 
+    # Set by `convert`. On CUDA torch's result is contiguous, and the code after it may call `.view`.
+    _contiguous_on_cuda = False
+
     _torch_forward = compat.renamed(nn.GroupNorm.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
@@ -113,6 +116,8 @@ class GroupNorm(nn.GroupNorm):
         return self._torch_forward(input)
 
     def _activated(self, x: Tensor, activation: str | None) -> Tensor:
+        if self._contiguous_on_cuda and isinstance(x, Tensor) and x.is_cuda:
+            x = x.contiguous()
         return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, activation=activation)
 
 

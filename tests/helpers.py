@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusednorm import kernels
 from fusednorm.ops.cache import forget_plans
@@ -58,6 +59,17 @@ def on_kernels(*expected):
         yield
     assert calls, "no kernel ran"
     assert set(expected) <= set(calls)
+
+
+class CustomOpCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fusednorm":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
 
 
 def randn(*shape, seed=0, offset=0.0, scale=1.0, dtype=F32):

@@ -11,7 +11,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 import fusednorm
 import helpers
 from fusednorm import functional as fn
-from helpers import BF16, assert_near, on_kernels, primitive_calls, randn
+from helpers import BF16, CustomOpCalls, assert_near, channels_last, on_kernels, primitive_calls, randn
 
 
 def small_model():
@@ -52,6 +52,20 @@ def test_a_bare_norm_and_a_meta_model():
     model = fusednorm.convert(small_model().to("meta", BF16))
     y = model(torch.empty(2, 3, 4, 5, device="meta", dtype=BF16))
     assert (y.shape, y.dtype, y.is_meta) == ((2, 4, 4, 5), BF16, True)
+
+
+def test_on_cuda_a_view_may_follow_a_converted_group_norm():
+    pytest.importorskip("triton")
+    with torch._subclasses.FakeTensorMode(), CustomOpCalls() as recorder:
+        x = torch.empty(2, 8, 4, 4, device="cuda", memory_format=torch.channels_last)
+        norm = fusednorm.convert(nn.GroupNorm(2, 8, device="cuda"))
+        for module in norm, fusednorm.NormActivation(norm, "silu"), copy.deepcopy(norm):
+            assert module(x).view(2, -1).shape == (2, 128)
+        assert fusednorm.GroupNorm(2, 8, device="cuda")(x).stride() == x.stride()
+    assert len(recorder.calls) == 4
+    assert vars(fusednorm.revert(norm)).keys() == vars(nn.GroupNorm(2, 8)).keys()
+    on_cpu = channels_last(torch.randn(2, 8, 4, 4))
+    assert fusednorm.convert(nn.GroupNorm(2, 8))(on_cpu).stride() == nn.GroupNorm(2, 8)(on_cpu).stride()
 
 
 def test_unknown_norms_are_skipped_and_explained():

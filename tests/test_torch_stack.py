@@ -1,20 +1,33 @@
 """compile, export, tracing, torch.func and the rest of a training stack."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusednorm
 import helpers
 from cases import CASES
 from fusednorm import functional as fn
-from helpers import BF16, F64, as_tuple, assert_near, channels_last, on_kernels, primitive_calls, randn, run_python
+from fusednorm.ops import channels
+from fusednorm.ops.cache import forget_plans
+from helpers import (
+    BF16,
+    F64,
+    CustomOpCalls,
+    as_tuple,
+    assert_near,
+    channels_last,
+    on_kernels,
+    primitive_calls,
+    randn,
+    run_python,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -69,6 +82,24 @@ def test_inductor_runs_the_kernels_in_one_graph(backend, dynamic, momentum):
     assert model.batch.norm.num_batches_tracked == seed + 1
 
 
+def test_inductor_puts_no_transpose_around_a_batch_norm(cpu):
+    """It runs convolutions channels_last, whatever the layout of the model's input."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(4, 16, 3), nn.BatchNorm2d(16), nn.Conv2d(16, 16, 3), nn.GroupNorm(2, 16), nn.Conv2d(16, 4, 3)]
+    twin, x = nn.Sequential(*layers), randn(2, 4, 9, 9)
+    model, layouts, bind = fusednorm.convert(copy.deepcopy(twin)), [], channels.norm_view
+    with (
+        torch._inductor.config.patch(force_layout_optimization=True),
+        mock.patch.object(channels, "norm_view", lambda *view: layouts.append(view[1]) or bind(*view)),
+    ):
+        forget_plans()
+        for module in torch.compile(model, fullgraph=True), twin:
+            module(x).sin().sum().backward()
+    assert [strides[1] for strides in layouts] == [1] * 4, "each pass should get the convolution's channels_last"
+    assert_near(model[0].weight.grad, twin[0].weight.grad, 1e-4)
+    assert_near(model[1].running_var, twin[1].running_var, 1e-5)
+
+
 def test_a_compiled_function_follows_a_change_of_back_end(cpu):
     compiled = torch.compile(lambda x: fn.layer_norm(x, (5,)), fullgraph=True, backend="aot_eager")
     with on_kernels():
@@ -76,17 +107,6 @@ def test_a_compiled_function_follows_a_change_of_back_end(cpu):
     with fusednorm.use_backend("reference"), primitive_calls() as calls:
         assert_near(compiled(image()), want)
     assert not calls
-
-
-class CustomOpCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "fusednorm":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("arrange", [channels_last, lambda x: x.repeat(1, 1, 1, 2)[..., ::2]], ids=["nhwc", "sliced"])
