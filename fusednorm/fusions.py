@@ -11,8 +11,16 @@ from torch.nn import functional as F
 from fusednorm import compat
 from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
 from fusednorm.ops import checks
+from fusednorm.ops.checks import FLOATS
 
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
+
+
+def _can_fuse(x: object, residual: object) -> bool:
+    """The kernels add like to like. Broadcasting, and torch's other rules for `+`, stay with torch."""
+    if not (isinstance(x, Tensor) and isinstance(residual, Tensor)) or x.is_nested or residual.is_nested:
+        return False
+    return x.shape == residual.shape and x.device == residual.device and x.dtype in FLOATS and residual.dtype in FLOATS
 
 
 class NormActivation(nn.Module):
@@ -29,7 +37,7 @@ class NormActivation(nn.Module):
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
             if isinstance(input, Tensor) and not compat.has_hooks(norm):
-                if type(norm) in _BATCH_NORMS:
+                if type(norm) in _BATCH_NORMS and (residual is None or _can_fuse(input, residual)):
                     return norm._activated(input, self.activation, residual)  # type: ignore[operator]
                 if type(norm) is GroupNorm and residual is None:
                     return norm._activated(input, self.activation)
@@ -56,7 +64,7 @@ class AddNorm(nn.Module):
             norm = self.norm
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
-            if residual is not None and type(norm) in (LayerNorm, RMSNorm) and not compat.has_hooks(norm):
+            if type(norm) in (LayerNorm, RMSNorm) and _can_fuse(input, residual) and not compat.has_hooks(norm):
                 return norm._added(input, residual)  # type: ignore[operator]
         total = input if residual is None else input + residual
         return self.norm(total), total

@@ -170,6 +170,8 @@ class SyncBatchNorm(FusedBatchNorm):
     It is not a subclass of torch's, which DistributedDataParallel rejects on a CPU.
     """
 
+    _local_forward = compat.renamed(compat.BatchNormBase.forward, "_local_forward")
+
     def __init__(
         self,
         num_features: int,
@@ -198,6 +200,16 @@ class SyncBatchNorm(FusedBatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+    def __prepare_scriptable__(self) -> "SyncBatchNorm":
+        if self.training:
+            raise RuntimeError("TorchScript cannot synchronise a SyncBatchNorm: call eval() before torch.jit.script")
+        return self
+
+    def _torch_forward(self, input: Tensor) -> Tensor:
+        if self.training:
+            raise RuntimeError("a scripted SyncBatchNorm cannot synchronise, so it cannot train")
+        return self._local_forward(input)
 
     def _activated(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import io
 import pickle
@@ -168,6 +169,36 @@ def test_add_norm_is_the_same_fused_or_not(backend, name):
     assert y.grad_fn is total.grad_fn
     torch.testing.assert_close((y, total), plain(x, residual))
     torch.testing.assert_close(fused(x), plain(x))
+
+
+@pytest.mark.parametrize(
+    "make_residual",
+    [
+        lambda: randn(4, 4),
+        lambda: randn(3, 2, 4, 4),
+        lambda: randn(2, 4, 4).long(),
+        lambda: randn(dtype=torch.float64),
+        lambda: 2.0,
+    ],
+    ids=["broadcast", "larger", "integer", "0-d float64", "number"],
+)
+def test_containers_add_whatever_torch_can(cpu, make_residual):
+    x, residual = randn(2, 4, 4, seed=1), make_residual()
+    for block in fusednorm.AddNorm(nn.LayerNorm(4)), fusednorm.NormActivation(nn.BatchNorm1d(4)):
+        want = block(x, residual)
+        with on_kernels():
+            torch.testing.assert_close(fusednorm.convert(block)(x, residual), want)
+
+
+@pytest.mark.parametrize("watcher", [contextlib.nullcontext, CustomOpCalls], ids=["eager", "custom op"])
+def test_a_sum_of_constants_needs_no_gradient(backend, watcher):
+    x, residual = randn(2, 4), randn(2, 4, seed=1)
+    block = fusednorm.AddNorm(fusednorm.LayerNorm(4, device=x.device))
+    with on_kernels("rows_backward"), watcher():
+        y, total = block(x, residual)
+        y.backward(x)
+    assert not total.requires_grad and block(x, residual.clone().requires_grad_())[1].requires_grad
+    assert_near(block.norm.weight.grad, (helpers.exact_row_norm((x + residual).double()) * x).sum(0))
 
 
 def test_a_hook_on_a_contained_norm_sees_the_norms_own_output(cpu):

@@ -167,6 +167,16 @@ def test_scripted_modules_train_and_keep_their_options():
         assert_near(torch.jit.script(fusednorm.convert(plain))(image()), want)
 
 
+def test_a_scripted_sync_batch_norm_never_trains_alone():
+    model = nn.Sequential(fusednorm.NormActivation(fusednorm.SyncBatchNorm(4)))
+    with pytest.raises(RuntimeError, match="call eval"):
+        torch.jit.script(model)
+    scripted = torch.jit.script(model.eval())
+    assert_near(scripted(image()), model(image()))
+    with pytest.raises(torch.jit.Error, match="cannot synchronise"):
+        scripted.train()(image())
+
+
 def test_a_scripted_function_calls_torch():
     def normalise(x: torch.Tensor):
         return fn.layer_norm(x, [5])
