@@ -119,7 +119,7 @@ def test_std_is_taken_before_the_variance_would_overflow_float16(backend):
     assert_near(fusednorm.std(x, 1), x.double().std(1))
 
 
-def test_squares_beyond_float32_give_inf_and_keep_the_mean(backend):
+def test_a_variance_beyond_float32_is_inf_and_keeps_the_mean(backend):
     x = randn(2, 50, scale=1e30, offset=1e30)
     variance, mean = fusednorm.var_mean(x, 1)
     assert variance.tolist() == [INF, INF]

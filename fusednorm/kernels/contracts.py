@@ -6,8 +6,9 @@ The launch then takes tensors like them, in the order of the records' fields: op
 Callers check sizes and allocate results. Tensors arrive dense, and all those of the input's shape share its
 memory order. An operand that is None is absent, and a result that is None is not wanted.
 
-A Welford state is four planes, [4, n]: count, hi, lo, m2. The mean is hi + lo, and m2 is the sum
-of squared deviations from it. `hi` is always finite, so `lo` carries an infinite or NaN mean.
+A Welford state is five planes, [5, n]: count, hi, lo, m2, scale. The mean is hi + lo, and m2 is the sum of
+squared deviations from it, each first multiplied by `scale`. `hi` is always finite, so `lo` carries an infinite
+or NaN mean.
 """
 
 from collections.abc import Callable
@@ -20,8 +21,12 @@ from torch import Tensor
 from fusednorm.kernels.layout import ChannelView
 
 ACTIVATIONS = (None, "relu", "silu", "gelu")
-STATE_PLANES = 4
-COUNT, HI, LO, M2 = range(STATE_PLANES)
+STATE_PLANES = 5
+COUNT, HI, LO, M2, SCALE = range(STATE_PLANES)
+# A scale is 1 unless the squares left float32's range. These two bring any finite deviations back into it.
+SHRINK, GROW = 2.0**-90, 2.0**90
+MOST_SQUARES = 2.0**120  # of their sum
+LEAST_VARIANCE = 2.0**-100  # with eps added
 
 Launch = Callable[..., None]
 
@@ -71,6 +76,7 @@ class Report(NamedTuple):
     root: bool = False  # the spread is the standard deviation, and not the variance
     blend: bool = False  # with what is there, at `momentum`; or, given a count of batches, at its inverse
     momentum: float = 0.0
+    eps: float = 0.0  # that a norm will add to the variance. Squares far below it need no scale
 
 
 class MomentTensors(NamedTuple):
@@ -101,7 +107,7 @@ class ChannelNorm(NamedTuple):
 
     @property
     def report(self) -> Report:
-        return Report(blend=True, momentum=self.momentum)
+        return Report(blend=True, momentum=self.momentum, eps=self.eps)
 
 
 class ChannelOperands(NamedTuple):

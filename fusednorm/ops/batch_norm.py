@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm.kernels.contracts import COUNT, HI, LO, M2, ChannelOperands
+from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE, ChannelOperands
 from fusednorm.ops import channels, checks, dispatch, native, reference
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.channels import ChannelSpec
@@ -51,7 +51,9 @@ def _updating_afterwards(given: ChannelOperands, spec: ChannelSpec) -> Run:
     def run(*operands: Any) -> Sequence[Any]:
         x, residual, weight, bias, running_mean, running_var, batches = operands
         y, stats = norm(x, residual, weight, bias, None, None, None)
-        moments = reference.Moments(stats[HI] + stats[LO], stats[M2] / stats[COUNT], stats[COUNT])
+        moments = reference.Moments(
+            stats[HI] + stats[LO], stats[M2] / stats[COUNT] / stats[SCALE] / stats[SCALE], stats[COUNT]
+        )
         reference.update_running(moments, running_mean, running_var, spec.momentum, batches)
         return y, None
 

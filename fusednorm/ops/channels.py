@@ -19,7 +19,6 @@ from fusednorm.kernels.contracts import (
     Gradients,
     Launch,
     MomentTensors,
-    Report,
     Source,
 )
 from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view
@@ -75,7 +74,7 @@ def _allocate_forward(given: ChannelOperands, spec: ChannelSpec) -> ChannelResul
 def _over_ranks(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults, backend: str, ranks: str) -> Launch:
     primitives, stats = kernels.load(backend), results.stats
     states = stats.new_empty(distributed.size(ranks), *stats.shape)
-    measure = primitives.moments(norm.view, Report(), MomentTensors(given.x, None, None, None, stats))
+    measure = primitives.moments(norm.view, norm.report, MomentTensors(given.x, None, None, None, stats))
     merge = primitives.merge(
         norm.report, MomentTensors(states, given.batches, given.running_mean, given.running_var, stats)
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from fusednorm import kernels
 from fusednorm.kernels.contracts import (
     M2,
+    SCALE,
     STATE_PLANES,
     ChannelNorm,
     ChannelOperands,
@@ -92,7 +93,9 @@ def _allocate_forward(given: Operands, spec: MomentSpec) -> Results:
 def _bind_forward(given: Operands, results: Results, spec: MomentSpec) -> Binding:
     arrangement = _arrange(given.x, spec.dims)
     tensors = MomentTensors(given.x, None, results.mean, results.spread, results.stats)
-    reduce = kernels.load(spec.backend).moments(arrangement.view, Report(spec.correction, spec.root), tensors)
+    # A variance too small to sum is also too small to return, but its root is not.
+    report = Report(spec.correction, spec.root, eps=0.0 if spec.root else 1.0)
+    reduce = kernels.load(spec.backend).moments(arrangement.view, report, tensors)
     is_shuffled = arrangement.is_shuffled
 
     def launch(x: Tensor, spread: Tensor, mean: Tensor, stats: Tensor) -> None:
@@ -133,7 +136,9 @@ def _bind_backward(given: BackwardOperands, gradients: Gradients, spec: MomentSp
         constant = None if dmean is None else by_slot(dmean) / count
         if dspread is not None:
             stats = torch.stack([by_slot(plane) for plane in stats]) if is_shuffled else stats
-            slope = reference.spread_slope(by_slot(dspread), stats[M2], count - spec.correction, spec.root)
+            slope = reference.spread_slope(
+                by_slot(dspread), stats[M2], stats[SCALE], count - spec.correction, spec.root
+            )
             scale_deviations(x, None, slope, constant, None, None, None, written, stats)
         elif constant is not None:  # x plays no part, and an inf in it must not become a NaN
             blocks = written.as_strided((view.numel,), (1,)).view(view.samples, view.outer, view.channels, view.inner)
@@ -188,16 +193,16 @@ def _by_torch(options: Options) -> Run:
 def _by_parts(options: Options, dims: tuple[int, ...]) -> Run:
     """A complex variance is the sum of the real part's and the imaginary part's."""
     op, _, correction, keepdim = options
+    root = op.startswith("std")
 
     def run(x: Tensor) -> Sequence[Any]:
         parts = torch.view_as_real(x.resolve_conj() if dims else x.resolve_conj().unsqueeze(0))
-        variances, means, _ = moments(("var_mean", dims or (0,), correction, keepdim and bool(dims)), parts)
-        variance = variances.sum(-1)
-        return (
-            reference.safe_sqrt(variance) if op.startswith("std") else variance,
-            torch.complex(*means.unbind(-1)),
-            None,
+        options = ("std_mean" if root else "var_mean", dims or (0,), correction, keepdim and bool(dims))
+        spreads, means, _ = moments(options, parts)
+        spread = (
+            torch.view_as_complex(spreads.to(accumulator(parts.dtype)).contiguous()).abs() if root else spreads.sum(-1)
         )
+        return spread.to(spreads.dtype), torch.complex(*means.unbind(-1)), None
 
     return run
 

@@ -53,6 +53,13 @@ def _centred(
     return d - lo, hi + lo
 
 
+def _scale(d: Tensor, average: Callable[[Tensor], Tensor], eps: float) -> Tensor:
+    """A power of two that brings deviations near 1, so that their squares and higher derivatives stay in range."""
+    size = average(d.detach().abs()) + eps**0.5
+    scale = size.clamp(min=torch.finfo(d.dtype).tiny).log2().floor().neg().exp2()
+    return scale.where(size.isfinite() & (size > 0), 1)
+
+
 def _standardize(
     x: Tensor, dims: tuple[int, ...], eps: float, center: bool = True, ranks: str | None = None
 ) -> Standardized:
@@ -64,49 +71,58 @@ def _standardize(
         return values.mean(dims, True) if ranks is None else distributed.summed(values.sum(dims, True), ranks) / count
 
     d, mean = _centred(x, dims, average, ranks is None) if center else (x, x.new_zeros(()))
+    scale = _scale(d, average, eps)
+    d = d * scale
     variance = average(d * d)
-    rstd = (variance + eps).rsqrt()
+    rstd = (variance + scale * eps * scale).rsqrt()
     xhat = d * rstd
 
     def pull_back(g: Tensor) -> Tensor:
-        return ((g - average(g) if center else g) - xhat * average(g * xhat)) * rstd
+        return ((g - average(g) if center else g) - xhat * average(g * xhat)) * rstd * scale
 
-    return Standardized(xhat, pull_back, Moments(mean, variance, count))
+    return Standardized(xhat, pull_back, Moments(mean, variance / scale / scale, count))
 
 
-def safe_sqrt(variance: Tensor) -> Tensor:
+def _safe_sqrt(variance: Tensor) -> Tensor:
     """A square root whose gradient at 0 is 0, as for torch.std."""
     is_zero = variance == 0
     return variance.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
 
 
-def _deviations(x: Tensor, dims: tuple[int, ...], correction: float) -> tuple[Tensor, Tensor, Tensor, int]:
-    d, mean = _centred(_widened(x), dims, lambda values: values.mean(dims, True), True)
-    count = math.prod([x.shape[dim] for dim in dims])
-    return d, mean, (d * d).sum(dims, True) / max(count - correction, 0), count
+def _deviations(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """x less its mean, that mean, and m2 with its scale."""
+
+    def average(values: Tensor) -> Tensor:
+        return values.mean(dims, True)
+
+    d, mean = _centred(_widened(x), dims, average, True)
+    scale = _scale(d, average, 0.0)
+    return d, mean, (d * scale).square().sum(dims, True), scale
 
 
 def moments(x: Tensor, dims: tuple[int, ...], correction: float, root: bool, keepdim: bool) -> tuple[Tensor, Tensor]:
-    _, mean, variance, _ = _deviations(x, dims, correction)
-    spread, mean = (safe_sqrt(variance) if root else variance).to(x.dtype), mean.to(x.dtype)
+    _, mean, m2, scale = _deviations(x, dims)
+    variance = m2 / max(math.prod([x.shape[dim] for dim in dims]) - correction, 0)
+    spread, mean = ((_safe_sqrt(variance) if root else variance / scale) / scale).to(x.dtype), mean.to(x.dtype)
     return (spread, mean) if keepdim else (spread.squeeze(dims), mean.squeeze(dims))
 
 
-def spread_slope(dspread: Tensor, m2: Tensor, freedom: float, root: bool) -> Tensor:
+def spread_slope(dspread: Tensor, m2: Tensor, scale: Tensor, freedom: float, root: bool) -> Tensor:
     """What multiplies x - mean in the gradient of the variance, or of its root."""
     if not root:
         return dspread * (2 / freedom if freedom > 0 else math.inf)
     is_zero = m2 == 0
-    return (dspread * (m2.masked_fill(is_zero, 1) * max(freedom, 0)).rsqrt()).masked_fill(is_zero & (freedom > 0), 0)
+    slope = dspread * m2.masked_fill(is_zero, 1).rsqrt() * (freedom**-0.5 if freedom > 0 else math.inf) * scale
+    return slope.masked_fill(is_zero & (freedom > 0), 0)
 
 
 def moments_backward(
     x: Tensor, dims: tuple[int, ...], correction: float, root: bool, dspread: Tensor | None, dmean: Tensor | None
 ) -> Tensor:
-    d, mean, _, count = _deviations(x, dims, correction)
-    dx = torch.zeros_like(d)
+    d, mean, m2, scale = _deviations(x, dims)
+    dx, count = torch.zeros_like(d), math.prod([x.shape[dim] for dim in dims])
     if dspread is not None:
-        dx = d * spread_slope(_widened(dspread).reshape(mean.shape), (d * d).sum(dims, True), count - correction, root)
+        dx = d * spread_slope(_widened(dspread).reshape(mean.shape), m2, scale, count - correction, root)
     if dmean is not None:
         dx = dx + _widened(dmean).reshape(mean.shape) / count
     return dx.to(x.dtype)

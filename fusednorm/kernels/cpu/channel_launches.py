@@ -46,8 +46,8 @@ class ChannelsForward(NamedTuple):
     root: int
     blend: int
     momentum: float
+    eps: float
     activation: int = 0
-    eps: float = 0.0
     mean_only: int = False
 
 
@@ -112,7 +112,7 @@ def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: Channel
     tiles, bundles, slabs, geometry = tiling(view)
     activation, mean_only = ACTIVATIONS.index(norm.activation), source is Source.MEAN_ONLY
     states = results.stats if source is Source.BATCH else None
-    arguments = ChannelsForward(*given, *results, states, geometry, *norm.report, activation, norm.eps, mean_only)
+    arguments = ChannelsForward(*given, *results, states, geometry, *norm.report, activation, mean_only)
     if source is Source.BATCH:
         job = _standardize.bind(arguments, (tiles, bundles, tiles), view.numel, slabs)
         new_states = scratch(results.stats, geometry.parts * STATE_PLANES * view.slots)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusednorm.kernels.contracts import COUNT, HI, LO, M2
+from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE
 from fusednorm.kernels.cpu.activations import NONE, activate, through_activation
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, store
 from fusednorm.kernels.cpu.plans import Geometry
@@ -22,7 +22,7 @@ from fusednorm.kernels.cpu.tiles import (
 )
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, inlined, sqrt, subroutine
 
-MEAN_HI, MEAN_LO, RSTD, SCALE, BIAS, SUM, PRODUCTS = range(7)
+MEAN_HI, MEAN_LO, RSTD, GAIN, BIAS, SUM, PRODUCTS = range(7)
 
 
 @subroutine
@@ -31,17 +31,18 @@ def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Point
     stats, weight, bias, eps, mean_only = norm
     count, pool = tile.channels, geometry.pool
     slot, statistics = tile.sample * geometry.channels + tile.channel, geometry.samples * geometry.channels // pool
-    for column, plane in (MEAN_HI, HI), (MEAN_LO, LO), (RSTD, M2), (SCALE, COUNT):
+    for column, plane in (MEAN_HI, HI), (MEAN_LO, LO), (RSTD, M2), (GAIN, COUNT), (BIAS, SCALE):
         fill_column(table, column, stats, plane * statistics, slot, count, pool)
     if present(sums):
         fill_column(table, SUM, sums, 0, slot, count, pool)
         fill_column(table, PRODUCTS, sums, statistics, slot, count, pool)
     for index in range((count + LANES - 1) // LANES):
         at, live = (slot if mean_only else tile.channel) + index * LANES, count - index * LANES
-        population = read(table, index, SCALE)
-        rstd = full(stats, 1) if mean_only else 1 / sqrt(read(table, index, RSTD) / population + eps)
+        population, scale = read(table, index, GAIN), read(table, index, BIAS)
+        variance = read(table, index, RSTD) / population + scale * eps * scale
+        rstd = full(stats, 1) if mean_only else scale / sqrt(variance)
         write(table, index, RSTD, rstd)
-        write(table, index, SCALE, rstd * load(weight, at, live) if present(weight) else rstd)
+        write(table, index, GAIN, rstd * load(weight, at, live) if present(weight) else rstd)
         write(table, index, BIAS, load(bias, at, live) if present(bias) else full(stats, 0))
         if present(sums):
             share = -1 / population
@@ -54,8 +55,9 @@ def _coefficients(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
     return (
         coefficient(table, tile, unit, MEAN_HI),
         coefficient(table, tile, unit, MEAN_LO),
-        coefficient(table, tile, unit, SCALE),
+        coefficient(table, tile, unit, GAIN),
         coefficient(table, tile, unit, BIAS),
+        coefficient(table, tile, unit, RSTD),
     )
 
 
@@ -67,24 +69,24 @@ def _plain(source: Any) -> Any:
 
 @inlined
 def _centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector, Vector]:
-    """x less its mean, and the activation's argument."""
+    """x̂, and the activation's argument."""
     x, residual, _, ahead = source
-    hi, lo, scale, shift = coefficients
+    hi, lo, gain, shift, rstd = coefficients
     prefetch(x, at + ahead)
-    d = (load_or(x, at, live, hi) - hi) - lo
-    z = fma(d, scale, shift)
+    d = load_or(x, at, live, hi) - hi
+    z = fma(d - lo, gain, shift)
     if present(residual):
         prefetch(residual, at + ahead)
         z += load(residual, at, live)
-    return d, z
+    return fma(d, rstd, lo * rstd * -1), z
 
 
 @inlined
 def _behind_activation(at: int, live: int, source: Any, coefficients: Any, dy: Pointer) -> tuple[Vector, Vector]:
-    """x less its mean, and the gradient of the activation's argument."""
-    d, z = _centred(at, live, source, coefficients)
+    """x̂, and the gradient of the activation's argument."""
+    xhat, z = _centred(at, live, source, coefficients)
     prefetch(dy, at + source[3])
-    return d, through_activation(load(dy, at, live), z, source[2])
+    return xhat, through_activation(load(dy, at, live), z, source[2])
 
 
 @over_strip
@@ -95,23 +97,21 @@ def _normalize_strip(at: int, live: int, source: Any, coefficients: Any, y: Poin
 
 @summed_over_strip
 def _sum_strip(sums: Sums, at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dresidual: Pointer) -> Sums:
-    d, g = _behind_activation(at, live, source, coefficients, dy)
+    xhat, g = _behind_activation(at, live, source, coefficients, dy)
     if present(dresidual):
         prefetch(dresidual, at + source[3])
         store(dresidual, at, live, g)
-    return sums[0] + g, fma(g, d, sums[1])
+    return sums[0] + g, fma(g, xhat, sums[1])
 
 
 @over_strip
 def _grad_strip(
     at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dx: Pointer, sums: Pointer, terms: Any
 ) -> None:
-    d, g = _behind_activation(at, live, source, coefficients, dy)
-    rstd, constant, slope = terms
+    xhat, g = _behind_activation(at, live, source, coefficients, dy)
+    constant, slope = terms
     prefetch(dx, at + source[3])
-    store(
-        dx, at, live, fma(g, coefficients[2], fma(d * rstd, slope, constant)) if present(sums) else g * coefficients[2]
-    )
+    store(dx, at, live, fma(g, coefficients[2], fma(xhat, slope, constant)) if present(sums) else g * coefficients[2])
 
 
 def normalize(first: int, last: int, arguments: Any) -> None:
@@ -157,9 +157,8 @@ def grad_sums(first: int, last: int, arguments: Any) -> None:
         pool_sums(table, tile, PRODUCTS)
         for start in range(0, tile.channels, LANES):
             at, live = tile.part * slots + tile.sample * geometry.channels + tile.channel + start, tile.channels - start
-            products = read_channels(table, tile, start, PRODUCTS) * read_channels(table, tile, start, RSTD)
             store(partials, at, live, read_channels(table, tile, start, SUM))
-            store(partials, geometry.parts * slots + at, live, products)
+            store(partials, geometry.parts * slots + at, live, read_channels(table, tile, start, PRODUCTS))
 
 
 def grad_input(first: int, last: int, arguments: Any) -> None:
@@ -174,11 +173,7 @@ def grad_input(first: int, last: int, arguments: Any) -> None:
             source = (call.x, residual, activation, ahead_of(tile, row))
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
-                terms = (
-                    coefficient(table, tile, unit, RSTD),
-                    coefficient(table, tile, unit, SUM),
-                    coefficient(table, tile, unit, PRODUCTS),
-                )
+                terms = coefficient(table, tile, unit, SUM), coefficient(table, tile, unit, PRODUCTS)
                 if activation == NONE and present(sums):
                     _grad_strip(strip, _plain(source), coefficients, call.g, call.dx, sums, terms)
                 else:

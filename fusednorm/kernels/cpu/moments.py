@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from fusednorm.kernels.contracts import COUNT, HI, LO, M2
+from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE, STATE_PLANES
 from fusednorm.kernels.cpu.build import in_double
-from fusednorm.kernels.cpu.memory import Pointer, load, present, rounded, splat, store
+from fusednorm.kernels.cpu.memory import Pointer, load, load_or, present, rounded, splat, store
 from fusednorm.kernels.cpu.plans import SAMPLE, Geometry
 from fusednorm.kernels.cpu.strips import Sums, along
 from fusednorm.kernels.cpu.tiles import (
+    COLUMN,
     Tile,
     ahead_of,
     bundle_at,
@@ -21,17 +22,25 @@ from fusednorm.kernels.cpu.tiles import (
     strip_at,
     write,
 )
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, sqrt, subroutine, where
-from fusednorm.kernels.cpu.welford import centre, centred_sums, finite_or_zero, is_off_centre, second_moment
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, any_lane, fma, full, inlined, sqrt, subroutine, where
+from fusednorm.kernels.cpu.welford import (
+    centre,
+    centred_sums,
+    finite_or_zero,
+    inverse,
+    is_off_centre,
+    scale_for,
+    second_moment,
+)
 
-CENTRE, SUM, SQUARES = range(3)
+CENTRE, SUM, SQUARES, SCALES = range(4)
 
 
 @subroutine
-def _unit_sums(x: Pointer, tile: Tile, unit: int, rows: int, hi: Vector) -> Sums:
+def _unit_sums(x: Pointer, tile: Tile, unit: int, rows: int, hi: Vector, scale: Vector) -> Sums:
     total = squares = zero = full(x, 0)
     for row in range(0, rows, tile.row_step):
-        sums = centred_sums(strip_at(tile, row, unit), zero, x, hi, ahead_of(tile, row))
+        sums = centred_sums(strip_at(tile, row, unit), zero, x, hi, scale, ahead_of(tile, row))
         total, squares = total + sums[0], squares + sums[1]
     return (total, squares) if tile.inner == 1 else (across(total), across(squares))
 
@@ -44,29 +53,35 @@ def _guess(x: Pointer, tile: Tile, unit: int) -> Vector:
     if tile.row_step == 1:
         count = min(tile.span, SAMPLE, LANES + (tile.span >> 9) * LANES)
         next_tile = tile.units * tile.span if tile.following < 0 else tile.following - tile.offset
-        total = across(centred_sums(along(strip.offset, count), full(x, 0), x, pivot, next_tile)[0])
+        total = across(centred_sums(along(strip.offset, count), full(x, 0), x, pivot, full(x, 1), next_tile)[0])
     else:
         rows = min(tile.rows, tile.row_step * (3 if tile.span < LANES else 1))
-        count, total = rows * tile.span, _unit_sums(x, tile, unit, rows, pivot)[0]
+        count, total = rows * tile.span, _unit_sums(x, tile, unit, rows, pivot, full(x, 1))[0]
     return centre(pivot, total * (1 / count))
 
 
 @subroutine
-def _recentre(x: Pointer, tile: Tile, table: Pointer, share: Vector) -> None:
+def _revise(x: Pointer, tile: Tile, table: Pointer, share: Vector, eps: float) -> None:
+    """Take again those sums that left the range, or whose centre was far from the mean."""
     for unit in range(tile.units):
-        total = coefficient(table, tile, unit, SUM)
-        if is_off_centre(total, coefficient(table, tile, unit, SQUARES), share):
-            hi = centre(coefficient(table, tile, unit, CENTRE), total * share)
-            total, squares = _unit_sums(x, tile, unit, tile.rows, hi)
-            for column, value in (CENTRE, hi), (SUM, total), (SQUARES, squares):
-                set_coefficient(table, tile, unit, column, value)
+        hi, total = coefficient(table, tile, unit, CENTRE), coefficient(table, tile, unit, SUM)
+        squares = coefficient(table, tile, unit, SQUARES)
+        scale = scale_for(squares, share, hi, eps)
+        is_scaled = any_lane(scale != 1)
+        if is_scaled:
+            total, squares = _unit_sums(x, tile, unit, tile.rows, hi, scale)
+        if is_off_centre(total, squares, share):
+            hi = finite_or_zero(fma(total * share, inverse(scale), hi)) if is_scaled else centre(hi, total * share)
+            total, squares = _unit_sums(x, tile, unit, tile.rows, hi, scale)
+        for column, value in (CENTRE, hi), (SUM, total), (SQUARES, squares), (SCALES, scale):
+            set_coefficient(table, tile, unit, column, value)
 
 
 def tile_states(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     x, states, geometry = call.x, call.states, call.geometry
     slots = geometry.samples * geometry.channels
-    table, zero = new_table(x), full(x, 0)
+    table, zero, one = new_table(x), full(x, 0), full(x, 1)
     for task in range(first, last):
         tile = locate(task, geometry)
         count = full(x, tile.rows * tile.span)
@@ -76,25 +91,32 @@ def tile_states(first: int, last: int, arguments: Any) -> None:
             set_coefficient(table, tile, unit, CENTRE, _guess(x, tile, unit))
             write(table, unit, SUM, zero)
             write(table, unit, SQUARES, zero)
+            write(table, unit, SCALES, one)
         for row in range(0, tile.rows, tile.row_step):
             ahead = ahead_of(tile, row)
             for unit in range(tile.units):
-                sums = centred_sums(strip_at(tile, row, unit), zero, x, coefficient(table, tile, unit, CENTRE), ahead)
+                sums = centred_sums(
+                    strip_at(tile, row, unit), zero, x, coefficient(table, tile, unit, CENTRE), one, ahead
+                )
                 write(table, unit, SUM, read(table, unit, SUM) + sums[0])
                 write(table, unit, SQUARES, read(table, unit, SQUARES) + sums[1])
         pool_sums(table, tile, SUM)
         pool_sums(table, tile, SQUARES)
         for start in range(0, tile.channels, LANES):
-            if is_off_centre(read_channels(table, tile, start, SUM), read_channels(table, tile, start, SQUARES), share):
-                _recentre(x, tile, table, share)
+            squares = load_or(table, SQUARES * COLUMN + start, tile.channels - start, one)
+            scale = scale_for(squares, share, read_channels(table, tile, start, CENTRE), call.eps)
+            if any_lane(scale != 1) or is_off_centre(read_channels(table, tile, start, SUM), squares, share):
+                _revise(x, tile, table, share, call.eps)
                 break
         for start in range(0, tile.channels, LANES):
             total = read_channels(table, tile, start, SUM)
             lo, live = total / count, tile.channels - start
-            at = tile.part * 4 * slots + tile.sample * geometry.channels + tile.channel + start
+            at = tile.part * STATE_PLANES * slots + tile.sample * geometry.channels + tile.channel + start
             store(states, at + COUNT * slots, live, count)
             store(states, at + HI * slots, live, read_channels(table, tile, start, CENTRE))
-            store(states, at + LO * slots, live, lo)
+            scale = read_channels(table, tile, start, SCALES)
+            store(states, at + LO * slots, live, lo * inverse(scale))
+            store(states, at + SCALE * slots, live, scale)
             store(states, at + M2 * slots, live, second_moment(read_channels(table, tile, start, SQUARES), total, lo))
 
 
@@ -109,7 +131,7 @@ def _pool(states: Pointer, geometry: Geometry, statistic: int, live: int) -> tup
     count = pivot = total = m2 = full(states, 0)
     for part in range(geometry.parts):
         for member in range(0, pool, LANES):
-            at, lanes = part * 4 * slots + statistic * pool + member, width - member
+            at, lanes = part * STATE_PLANES * slots + statistic * pool + member, width - member
             size, hi = load(states, at + COUNT * slots, lanes), load(states, at + HI * slots, lanes)
             pivot = splat(states, statistic * pool + HI * slots) if grouped else where(count == 0, hi, pivot)
             count += size
@@ -119,9 +141,13 @@ def _pool(states: Pointer, geometry: Geometry, statistic: int, live: int) -> tup
     shift = where(count > 0, total / count, 0)
     for part in range(geometry.parts):
         for member in range(0, pool, LANES):
-            at, lanes = part * 4 * slots + statistic * pool + member, width - member
+            at, lanes = part * STATE_PLANES * slots + statistic * pool + member, width - member
             delta = (load(states, at + HI * slots, lanes) - pivot) + (load(states, at + LO * slots, lanes) - shift)
-            m2 += load(states, at + M2 * slots, lanes) + load(states, at + COUNT * slots, lanes) * delta * delta
+            unit = inverse(load(states, at + SCALE * slots, lanes))
+            m2 += (
+                load(states, at + M2 * slots, lanes) * unit * unit
+                + load(states, at + COUNT * slots, lanes) * delta * delta
+            )
     return count, pivot, shift, across(m2) if grouped else m2
 
 
@@ -150,7 +176,9 @@ def merge_states(first: int, last: int, arguments: Any) -> None:
             store(stats, COUNT * statistics + at, live, count)
             store(stats, HI * statistics + at, live, hi)
             store(stats, LO * statistics + at, live, (pivot - hi) + shift)
-            store(stats, M2 * statistics + at, live, m2)
+            scale = scale_for(m2, 1 / count, hi, call.eps)
+            store(stats, M2 * statistics + at, live, m2 * scale * scale)
+            store(stats, SCALE * statistics + at, live, scale)
             freedom = count - call.correction
             variance = m2 / where(freedom > 0, freedom, 0)
             _report(call.mean, at, live, pivot + shift, call.blend, rate, freedom)
@@ -165,6 +193,7 @@ def copy_running(first: int, last: int, arguments: Any) -> None:
     for at in range(first * LANES, last * LANES, LANES):
         live = channels - at
         store(stats, COUNT * channels + at, live, full(stats, 1))
+        store(stats, SCALE * channels + at, live, full(stats, 1))
         store(stats, HI * channels + at, live, load(call.mean, at, live))
         store(stats, LO * channels + at, live, full(stats, 0))
         store(stats, M2 * channels + at, live, load(call.spread, at, live))

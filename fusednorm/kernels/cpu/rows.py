@@ -3,11 +3,20 @@
 import math
 from typing import Any
 
+from fusednorm.kernels.contracts import LEAST_VARIANCE
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, put, splat, store
 from fusednorm.kernels.cpu.plans import AHEAD, SPAN
 from fusednorm.kernels.cpu.strips import Sums, along, over_strip, summed_over_strip
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, lane
-from fusednorm.kernels.cpu.welford import centre, centred_sums, finite_or_zero, is_off_centre, second_moment
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, lane, sqrt, subroutine
+from fusednorm.kernels.cpu.welford import (
+    centre,
+    centred_sums,
+    finite_or_zero,
+    inverse,
+    is_off_centre,
+    scale_for,
+    second_moment,
+)
 
 COLUMN_BLOCK = 512
 
@@ -76,6 +85,24 @@ def _write_row(at: int, live: int, start: int, x: Pointer, saved: Any, affine: A
     store(y, at, live, fma(_standardized(x, at, live, saved), _gain(weight, at - start, live, offset), shift))
 
 
+@subroutine
+def _measure_scaled(
+    x: Pointer, stats: Pointer, row: int, width: int, center: int, eps: float, hi: Vector, squares: Vector
+) -> None:
+    """The statistics of a row whose `squares` about `hi` left the range."""
+    zero, share = full(stats, 0), full(stats, 1 / width)
+    scale, total = scale_for(squares, share, hi, eps), zero
+    for _ in range(2 if center else 1):
+        hi = finite_or_zero(fma(total * share, inverse(scale), hi))
+        total, squares = _centred_row(row * width, width, zero, x, hi, scale, AHEAD)
+    total = total if center else zero
+    variance = fma(second_moment(squares, total, total * share), share, scale * eps * scale)
+    put(stats, 3 * row if center else row, scale / sqrt(variance))
+    if center:
+        put(stats, 3 * row + 1, hi)
+        put(stats, 3 * row + 2, total * share * inverse(scale))
+
+
 def normalize_rows(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     source, stats, center, width = call.source, call.stats, call.center, call.width
@@ -94,7 +121,7 @@ def normalize_rows(first: int, last: int, arguments: Any) -> None:
         for row in range(start, end):
             hi = splat(stats, 3 * row + 1) if center else zero
             for attempt in range(2):
-                total, squares = _centred_row(row * width, width, zero, source, hi, AHEAD)
+                total, squares = _centred_row(row * width, width, zero, source, hi, full(stats, 1), AHEAD)
                 if attempt or not (center and is_off_centre(total, squares, share)):
                     break
                 hi = centre(hi, total * share)
@@ -105,6 +132,8 @@ def normalize_rows(first: int, last: int, arguments: Any) -> None:
             if center:
                 put(stats, 3 * row + 1, hi)
                 put(stats, 3 * row + 2, lo)
+            if not LEAST_VARIANCE <= variance < math.inf:
+                _measure_scaled(source, stats, row, width, center, call.eps, hi, squares)
         for row in range(start, end):
             saved = _saved(stats, row, center)
             _write_row(along(row * width, width), row * width, source, saved, affine, call.y, _ahead(width))

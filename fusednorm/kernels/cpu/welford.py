@@ -1,14 +1,18 @@
 """Centred sums around a two-float mean.
 
 The centre `hi` comes from a sample, which spares a sweep. If the sums then show that the sample
-misled, they are taken again around the mean that they gave.
+misled, they are taken again around the mean that they gave. If they left the range, they are taken again scaled.
 """
 
 import math
 
+from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK
 from fusednorm.kernels.cpu.memory import Pointer, load_or, prefetch
 from fusednorm.kernels.cpu.strips import Sums, summed_over_strip
-from fusednorm.kernels.cpu.vector import Vector, any_lane, copysign, fma, inlined, where
+from fusednorm.kernels.cpu.vector import Vector, any_lane, copysign, fma, full, inlined, where
+
+# Around a larger mean, any deviation but 0 has a square in range; and growing the mean itself might overflow.
+LARGEST_GROWN_MEAN = 2.0**-20
 
 
 @inlined
@@ -29,9 +33,9 @@ def centre(pivot: Vector, shift: Vector) -> Vector:
 
 
 @summed_over_strip
-def centred_sums(sums: Sums, at: int, live: int, x: Pointer, hi: Vector, ahead: int) -> Sums:
+def centred_sums(sums: Sums, at: int, live: int, x: Pointer, hi: Vector, scale: Vector, ahead: int) -> Sums:
     prefetch(x, at + ahead)
-    d = load_or(x, at, live, hi) - hi
+    d = fma(load_or(x, at, live, hi), scale, hi * scale * -1)  # exact, and no dearer than the subtraction
     return sums[0] + d, fma(d, d, sums[1])
 
 
@@ -46,3 +50,16 @@ def second_moment(squares: Vector, total: Vector, lo: Vector) -> Vector:
     """Squares about hi, moved to hi + lo. An overflow stays inf; an infinite mean gives NaN."""
     m2 = squares - where(squares == math.inf, lo - lo, total * lo)
     return where(m2 < 0, 0, m2)
+
+
+@inlined
+def scale_for(squares: Vector, share: Vector, hi: Vector, eps: float) -> Vector:
+    """The scale at which to take these unscaled sums again; 1 if they will do."""
+    grown = where(copysign(hi, 1) < LARGEST_GROWN_MEAN, full(hi, GROW), 1)
+    return where(squares < MOST_SQUARES, where(fma(squares, share, eps) < LEAST_VARIANCE, grown, 1), SHRINK)
+
+
+@inlined
+def inverse(scale: Vector) -> Vector:
+    """Without a division."""
+    return where(scale < 1, GROW, where(scale > 1, SHRINK, scale))

@@ -31,7 +31,7 @@ _grad_sums, _grad_input = Launcher(grad_sums_kernel), Launcher(grad_input_kernel
 
 
 def _bind_sweep(
-    launcher: Launcher, view: ChannelView, examples: Sequence[Tensor | None], eps: float = 0.0, **constants: Any
+    launcher: Launcher, view: ChannelView, examples: Sequence[Tensor | None], eps: float, **constants: Any
 ) -> tuple[Launch, int]:
     """A kernel's sweep over the view, and into how many parts it cuts each channel."""
     tiling = plans.channel_tiling(view)
@@ -50,11 +50,12 @@ def _bind_merge(parts: int, slots: int, pool: int, report: Report, tensors: Mome
         part_stride=STATE_PLANES * slots,
         correction=report.correction,
         momentum=report.momentum,
+        eps=report.eps,
     )
 
 
 def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
-    measure, parts = _bind_sweep(_moments, view, (tensors.x, tensors.stats))
+    measure, parts = _bind_sweep(_moments, view, (tensors.x, tensors.stats), report.eps)
     pool_parts = _bind_merge(parts, view.slots, view.pool, report, tensors._replace(x=tensors.stats))
     new_states = scratch(tensors.stats, parts * STATE_PLANES * view.slots)
 

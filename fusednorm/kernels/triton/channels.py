@@ -17,12 +17,13 @@ def _statistic(slot: tl.tensor, pool: tl.tensor, POOLED: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _load_state(state: tl.tensor, plane: tl.tensor, live: tl.tensor) -> tl.tuple:
-    """Count, hi, lo and variance."""
+def _load_state(state: tl.tensor, plane: tl.tensor, live: tl.tensor, eps: tl.tensor) -> tl.tuple:
+    """Count, hi, lo and rstd."""
     plane = tl.cast(plane, tl.int64)
     count = tl.load(state, mask=live, other=1.0)
     hi, lo = tl.load(state + plane, mask=live, other=0.0), tl.load(state + 2 * plane, mask=live, other=0.0)
-    return count, hi, lo, tl.load(state + 3 * plane, mask=live, other=1.0) / count
+    m2, scale = tl.load(state + 3 * plane, mask=live, other=1.0), tl.load(state + 4 * plane, mask=live, other=1.0)
+    return count, hi, lo, inverse_std(m2 / count, scale, eps)
 
 
 @triton.jit
@@ -57,16 +58,16 @@ def normalize_kernel(
         (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, True
     )
     if running_mean is None:
-        _, hi, lo, variance = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live)
+        _, hi, lo, rstd = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live, eps)
     else:
         hi, variance = load(running_mean + channel, live, ACC), load(running_var + channel, live, ACC)
-        lo = tl.zeros_like(hi)
+        lo, rstd = tl.zeros_like(hi), inverse_std(variance, 1.0, eps)
         leads = live & (part == 0) & (place_in_plane(walk, PLANES) == 0)
-        store_state(stats + channel, statistics, leads, (lo + 1.0, hi, lo, variance))
+        store_state(stats + channel, statistics, leads, (lo + 1.0, hi, lo, variance, lo + 1.0))
     if MEAN_ONLY:
         scale, shift = _load_affine(weight, bias, slot, live, tl.full(hi.shape, 1.0, ACC))
     else:
-        scale, shift = _load_affine(weight, bias, channel, live, inverse_std(variance, eps))
+        scale, shift = _load_affine(weight, bias, channel, live, rstd)
     steps = tl.cdiv(count, BLOCK_R)
     for step in range(steps):
         offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
@@ -87,8 +88,7 @@ def grad_sums_kernel(
     part, channel, slot, live, count, walk = locate(
         (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, False
     )
-    _, hi, lo, variance = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live)
-    rstd = inverse_std(variance, eps)
+    _, hi, lo, rstd = _load_state(stats + _statistic(slot, pool, POOLED), statistics, live, eps)
     scale, shift = _load_affine(weight, bias, channel, live, rstd)
     totals, products = tl.zeros((BLOCK_C, BLOCK_R), ACC), tl.zeros((BLOCK_C, BLOCK_R), ACC)
     for step in range(tl.cdiv(count, BLOCK_R)):
@@ -100,7 +100,7 @@ def grad_sums_kernel(
             if dresidual is not None:
                 store(dresidual + offsets, g, mask)
         totals += g
-        products += g * d
+        products += g * (d * rstd)
     planes = planes_of(walk, PLANES) if PLANES > 1 else None
     slots, parts = (
         tl.cast(statistics, tl.int64) * pool,
@@ -108,7 +108,7 @@ def grad_sums_kernel(
     )
     at, leads = partials + part * slots + slot, live & (place_in_plane(walk, PLANES) == 0)
     tl.store(at, row_sum(totals, planes), mask=leads)
-    tl.store(at + parts * slots, row_sum(products, planes) * rstd, mask=leads)
+    tl.store(at + parts * slots, row_sum(products, planes), mask=leads)
 
 
 @kernel
@@ -125,8 +125,7 @@ def grad_input_kernel(
         (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, True
     )
     statistic = _statistic(slot, pool, POOLED)
-    population, hi, lo, variance = _load_state(stats + statistic, statistics, live)
-    rstd = inverse_std(variance, eps)
+    population, hi, lo, rstd = _load_state(stats + statistic, statistics, live, eps)
     scale, shift = _load_affine(weight, bias, channel, live, rstd)
     if sums is not None:
         constant = load(sums + statistic, live, ACC) / population * rstd

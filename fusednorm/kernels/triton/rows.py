@@ -5,7 +5,16 @@ import triton.language as tl
 
 from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import aligned, load, narrow, store, widen
-from fusednorm.kernels.triton.welford import centre, inverse_std, pool_lanes, row_sum, second_moment, update_lanes
+from fusednorm.kernels.triton.welford import (
+    centre,
+    inverse,
+    inverse_std,
+    pool_lanes,
+    row_sum,
+    scale_for,
+    second_moment,
+    update_lanes,
+)
 
 
 @triton.jit
@@ -45,6 +54,37 @@ def _load_stats(stats: tl.tensor, row: tl.tensor, live: tl.tensor, CENTER: tl.co
     return rstd, hi, lo
 
 
+@triton.jit
+def _moments(
+    first: tl.tensor, scale: tl.tensor, x: tl.tensor, residual: tl.tensor, total: tl.tensor,
+    start: tl.tensor, width: tl.tensor, hi: tl.tensor, STREAM: tl.constexpr, CENTER: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """lo and m2 of scaled deviations from `hi`. `first` holds those of the first tile, unscaled."""
+    ACC: tl.constexpr = first.dtype
+    BLOCK: tl.constexpr = first.shape[1]
+    d, count, lo = first * scale, width.to(ACC), tl.zeros_like(hi)
+    if STREAM:
+        lane_m2 = tl.zeros_like(d) if CENTER else d * d
+        for step in range(1, tl.cdiv(width, BLOCK)):
+            at = step * BLOCK + tl.arange(0, BLOCK)[None, :]
+            value = (_load_sum(x, residual, total, start + at, at < width, ACC) - hi) * scale
+            if CENTER:
+                d, lane_m2 = update_lanes(d, lane_m2, value, at < width, tl.cast(step, ACC))
+            else:
+                lane_m2 += value * value
+        if CENTER:
+            lo, m2 = pool_lanes(d, lane_m2, width, count)
+        else:
+            m2 = row_sum(lane_m2)
+    elif CENTER:
+        deviation = row_sum(d)
+        lo = deviation / count
+        m2 = second_moment(row_sum(d * d), deviation, lo)
+    else:
+        m2 = row_sum(d * d)
+    return lo, m2
+
+
 @kernel
 def rows_forward_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor,
@@ -71,35 +111,22 @@ def rows_forward_kernel(
     if CENTER:
         hi = centre(d, mask, pivot, tl.minimum(count, BLOCK))
         d = tl.where(mask, d - hi, 0.0)
-
-    if STREAM:
-        steps = tl.cdiv(width, BLOCK)
-        lane_m2 = tl.zeros_like(d) if CENTER else d * d
-        for step in range(1, steps):
-            at = step * BLOCK + column
-            value = _load_sum(x, residual, total, start + at, at < width, ACC)
-            if CENTER:
-                d, lane_m2 = update_lanes(d, lane_m2, value - hi, at < width, tl.cast(step, ACC))
-            else:
-                lane_m2 += value * value
-        if CENTER:
-            lo, m2 = pool_lanes(d, lane_m2, width, count)
-        else:
-            m2 = row_sum(lane_m2)
-    elif CENTER:
-        deviation = row_sum(d)
-        lo = deviation / count
-        m2 = second_moment(row_sum(d * d), deviation, lo)
     else:
-        m2 = row_sum(d * d)
+        hi = tl.zeros((ROWS, 1), ACC)
 
-    rstd = inverse_std(m2 / count, eps)
+    lo, m2 = _moments(d, 1.0, x, residual, total, start, width, hi, STREAM, CENTER)
+    scale, is_out_of_range = scale_for(m2, count, eps, live)
+    if is_out_of_range:
+        lo, m2 = _moments(d, scale, x, residual, total, start, width, hi, STREAM, CENTER)
+        lo *= inverse(scale)
+    rstd = inverse_std(m2 / count, scale, eps)
     tl.store(stats + row * (3 if CENTER else 1), rstd, mask=live)
     if CENTER:
         tl.store(stats + row * 3 + 1, hi, mask=live)
         tl.store(stats + row * 3 + 2, lo, mask=live)
 
     if STREAM:
+        steps = tl.cdiv(width, BLOCK)
         for step in range(steps):
             at = (steps - 1 - step) * BLOCK + column  # backwards: the row's end is still in the L2 cache
             value = _load_sum(x, residual, total, start + at, at < width, ACC)
@@ -132,9 +159,9 @@ def row_sums_kernel(
         at, mask = row * width + column, column < width
         g = load(dy + at, mask, ACC) * _gain(weight, column, mask, weight_offset, ACC)
         totals += g
-        products += g * tl.where(mask, (load(x + at, mask, ACC) - hi) - lo, 0.0)
+        products += g * tl.where(mask, ((load(x + at, mask, ACC) - hi) - lo) * rstd, 0.0)
     tl.store(row_sums + 2 * row, tl.sum(totals))
-    tl.store(row_sums + 2 * row + 1, tl.sum(products) * rstd)
+    tl.store(row_sums + 2 * row + 1, tl.sum(products))
 
 
 @kernel

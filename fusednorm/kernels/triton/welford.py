@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from fusednorm.kernels import contracts
+
+SHRINK, GROW = tl.constexpr(contracts.SHRINK), tl.constexpr(contracts.GROW)
+MOST_SQUARES, LEAST_VARIANCE = tl.constexpr(contracts.MOST_SQUARES), tl.constexpr(contracts.LEAST_VARIANCE)
+
 
 @triton.jit
 def finite_or_zero(value: tl.tensor) -> tl.tensor:
@@ -28,12 +33,26 @@ def root(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def inverse_std(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    shifted = variance + tl.full((), eps, variance.dtype)
+def inverse_std(variance: tl.tensor, scale: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    shifted = variance + scale * tl.full((), eps, variance.dtype) * scale
     if variance.dtype == tl.float32:
-        return tl.rsqrt(shifted)
+        return scale * tl.rsqrt(shifted)
     else:
-        return 1.0 / tl.sqrt(shifted)
+        return scale / tl.sqrt(shifted)
+
+
+@triton.jit
+def scale_for(m2: tl.tensor, count: tl.tensor, eps: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The scale at which to take an unscaled m2 again, and whether any in the tile needs that."""
+    is_tiny = m2 / count + tl.full((), eps, m2.dtype) < LEAST_VARIANCE
+    scale = tl.where(live, tl.where(m2 < MOST_SQUARES, tl.where(is_tiny, GROW, 1.0), SHRINK), 1.0).to(m2.dtype)
+    return scale, tl.sum(tl.where(scale != 1, 1.0, 0.0)) > 0
+
+
+@triton.jit
+def inverse(scale: tl.tensor) -> tl.tensor:
+    """Exact, which a division in float32 is not."""
+    return tl.where(scale < 1, GROW, tl.where(scale > 1, SHRINK, 1.0)).to(scale.dtype)
 
 
 @triton.jit
@@ -54,9 +73,9 @@ def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor, pl
     most x, and bias a mean that is close to zero.
     """
     pivot = finite_or_zero(pivot)
-    shift = row_sum(tl.where(mask, x - pivot, 0.0), planes) / count
+    shift = row_sum(tl.where(mask, x - pivot, 0.0) * (1.0 / count), planes)
     mean = pivot + shift
-    grid = tl.abs(shift) * tl.where(mean < 0, -256.0, 256.0)
+    grid = tl.minimum(tl.abs(shift), 1e35) * tl.where(mean < 0, -256.0, 256.0)
     return finite_or_zero((mean - grid) + grid)
 
 
