@@ -159,6 +159,25 @@ def sequence_parallel_dtensor():
             assert_near(got.full_tensor(), exact)
 
 
+@check
+def dtensor_input_with_plain_parameters():
+    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    x, mesh = randn(4, 6), dist.init_device_mesh(helpers.DEVICE, (2,))
+    for norm in nn.LayerNorm(6, device=x.device), nn.RMSNorm(6, device=x.device):
+        want = norm(x)
+        with implicit_replication():
+            assert_near(fusednorm.convert(norm)(distribute_tensor(x, mesh, [Shard(0)])).full_tensor(), want)
+
+
+@check
+def huge_values_and_a_rank_with_none():
+    norm, x = fusednorm.SyncBatchNorm(2, device=helpers.DEVICE), randn(6, 2, scale=1e24)
+    for sizes in [1, 5], [0, 6]:
+        assert_near(norm(mine(x, sizes)), mine(helpers.exact_channel_norm(x.double()), sizes))
+
+
 def run_rank(rank, backend, folder):
     torch.set_num_threads(1)
     use_nccl = backend == "triton" and torch.cuda.device_count() >= 2

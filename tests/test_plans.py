@@ -1,0 +1,160 @@
+"""A plan is made once, and serves only calls that it suits."""
+
+import ast
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusednorm
+from cases import CASES
+from fusednorm import functional as fn
+from fusednorm.ops import cache, dispatch
+from helpers import BF16, as_tuple, assert_near, assert_parity, channels_last, exact_row_norm, randn
+
+
+@pytest.fixture
+def routed(fresh_plans, monkeypatch):
+    """The name of each plan that is made."""
+    ops, logged = [], dispatch._logged
+    monkeypatch.setattr(dispatch, "_logged", lambda op, *rest: ops.append(op) or logged(op, *rest))
+    return ops
+
+
+def step(name, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    y = as_tuple(CASES[name].fused(*leaves))[0]
+    return y.detach(), *torch.autograd.grad(y, leaves, y.detach() + 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_later_calls_reuse_the_plans_which_keep_no_tensor(backend, routed, name):
+    inputs = CASES[name].inputs()
+    storages = [weakref.ref(t.untyped_storage()) for t in (*inputs, *step(name, inputs))]
+    del inputs
+    gc.collect(1)
+    assert not any(storage() is not None for storage in storages)
+    step(name, CASES[name].inputs(offset=1))
+    assert len(routed) == 2
+
+
+def test_each_kind_of_call_on_one_shape_gets_its_own_plan(cpu):
+    x, weight = randn(3, 4, 2, 5), randn(5, seed=1)
+    for _ in range(2):
+        for data in x, channels_last(x), x.to(BF16), x.double():
+            for w, b in (weight, None), (None, weight), (weight, weight):
+                for eps in 1e-5, 0.5:
+                    y = fn.layer_norm(data, (5,), w, b, eps)
+                    assert_near(y, exact_row_norm(data.double(), w, b, eps=eps))
+    assert fn.layer_norm(x, (5,), weight.requires_grad_()).requires_grad
+    with torch.no_grad():
+        assert not fn.layer_norm(x, (5,), weight).requires_grad
+    with torch.autograd.forward_ad.dual_level():
+        y = fn.layer_norm(torch.autograd.forward_ad.make_dual(x, x), (5,), weight)
+        assert torch.autograd.forward_ad.unpack_dual(y).tangent is not None
+
+
+def test_options_that_can_change_or_only_look_valid_are_not_remembered(cpu):
+    x, eps = randn(3, 4), torch.tensor(1e-5)
+    fn.layer_norm(x, (4,), eps=eps), fn.group_norm(x, 2), fusednorm.var(x, 1)
+    assert_near(fn.layer_norm(x, (4,), eps=eps.fill_(2.0)), exact_row_norm(x.double(), eps=2.0))
+    for call in lambda: fn.group_norm(x, 2.0), lambda: fusednorm.var(x, 1.0):
+        with pytest.raises(TypeError):
+            call()
+
+
+def test_one_tensor_in_two_roles(backend):
+    for _ in range(2):
+        assert_parity(
+            lambda x, w: fn.add_layer_norm(x, x, (5,), w, w),
+            lambda x, w: (exact_row_norm(2 * x, w, w), 2 * x),
+            randn(3, 5),
+            randn(5, seed=1),
+        )
+
+
+def test_threads_that_evict_each_others_plans(cpu):
+    x = randn(cache.SHAPES_KEPT + 50, 6)
+    want = fn.layer_norm(x, (6,))
+
+    def sweep(seed):
+        sizes = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed)).add(1).tolist()
+        return all(torch.equal(fn.layer_norm(x[:size], (6,)), want[:size]) for size in sizes)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(sweep, range(4)))
+
+
+@pytest.mark.parametrize("name", ["std_mean", "rms_norm", "add_layer_norm", "batch_norm", "group_norm"])
+def test_each_call_has_its_name_in_the_profiler(backend, name):
+    inputs = CASES[name].inputs()
+    step(name, inputs)
+    with torch.profiler.profile() as profile:
+        step(name, inputs)
+        with torch.no_grad():
+            CASES[name].fused(*inputs)
+    names = [event.name.removeprefix("fusednorm::") for event in profile.events() if "fusednorm::" in event.name]
+    assert sorted(names) == [name, name, f"{name}_backward"]
+
+
+def test_a_warning_points_at_the_callers_line(cpu):
+    with pytest.warns(UserWarning, match="degrees of freedom") as caught:
+        fusednorm.var(randn(1)), fusednorm.std_mean(randn(1))
+    assert [warning.filename for warning in caught] == [__file__] * 2
+
+
+LAYERS = [
+    "compat",
+    "kernels.forks",
+    "kernels.layout",
+    "kernels.contracts",
+    "kernels.cpu",
+    "kernels.triton",
+    "kernels",
+    "ops.checks",
+    "ops.distributed",
+    "ops.reference",
+    "ops.native",
+    "ops.dispatch",
+    "ops.cache",
+    "ops.define",
+    "ops.rows",
+    "ops.channels",
+    "ops.moments",
+    "ops.batch_norm",
+    "ops.group_norm",
+    "ops",
+    "moments",
+    "functional",
+    "modules",
+    "fusions",
+    "adapters",
+    "conversion",
+    "commands",
+    "",
+]
+
+
+def layer_of(module):
+    parts = module.split(".")[1:]
+    return next(LAYERS.index(name) for n in range(len(parts), -1, -1) if (name := ".".join(parts[:n])) in LAYERS)
+
+
+def test_imports_run_downwards():
+    root = Path(fusednorm.__file__).parent
+    paths = [path for folder in ("", "ops", "kernels/**") for path in root.glob(f"{folder}/*.py".lstrip("/"))]
+    modules = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): path for path in paths
+    }
+    for module, path in modules.items():
+        assert module.removeprefix("fusednorm").lstrip(".") in LAYERS or module.count(".") == 3, (
+            f"{module} has no layer"
+        )
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("fusednorm"):
+                for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                    imported = name if name in modules else node.module
+                    assert layer_of(imported) <= layer_of(module), f"{module} imports {imported}"
