@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 
-_EXTRA = ("hydra", "lightning", "matplotlib", "rich", "sklearn", "torchvision")
+_EXTRA = ("hydra", "lightning", "matplotlib", "rich", "sklearn", "PIL")
 
 
 def missing_modules() -> list[str]:

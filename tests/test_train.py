@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -233,6 +234,12 @@ def test_every_config_composes_and_builds(path):
 def test_without_the_extra_the_command_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "hydra", None)
     assert 'pip install ".[train]"' in call("train")
+
+
+def test_installing_can_replace_neither_torch_nor_its_triton():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = [*project["dependencies"], *project["optional-dependencies"]["train"]]
+    assert [name for name in required if "torch" in name or "triton" in name] == ["torch>=2.11"]
 
 
 def test_installed_from_a_wheel_it_runs_from_any_folder(tmp_path):

@@ -1,7 +1,6 @@
 import hashlib
 import pickle
 import shutil
-import urllib.request
 
 import numpy as np
 import pytest
@@ -93,33 +92,39 @@ def test_an_unusable_image_folder_is_named_before_training(tmp_path, fault):
     elif fault != "is missing":
         write_images(photos, count={"too small": 2, "holds no images": 0}.get(fault, 8))
     if fault == "cannot read the image":
-        (photos / "cat" / "broken.png").write_bytes(b"not a picture")
+        whole = (photos / "cat" / "0.JPG").read_bytes()
+        (photos / "cat" / "cut short.jpg").write_bytes(whole[:-8])
     assert fault in call("train", *SHORT, "data=image_folder", f"data.path={photos}", f"hydra.run.dir={tmp_path}")
 
 
+def test_images_are_read_as_torchvision_reads_them(tmp_path):
+    from fusednorm.train.images import ClassFolders
+
+    torchvision = pytest.importorskip("torchvision")
+    write_images(tmp_path, ("b", "a", "a/nested", "a b"), 11)
+    ours, theirs = ClassFolders(tmp_path, 12), torchvision.datasets.ImageFolder(tmp_path)
+    assert [(str(path), label) for path, label in ours.samples] == theirs.samples
+    square = next(index for index, (image, _) in enumerate(theirs) if image.size == (12, 12))
+    assert torch.equal(ours[square][0], torchvision.transforms.functional.to_tensor(theirs[square][0]))
+
+
 def test_cifar10_downloads_from_a_local_stand_in(tmp_path, monkeypatch):
-    from torchvision.datasets import CIFAR10, utils
+    from fusednorm.train import images
 
-    folder = tmp_path / "source" / CIFAR10.base_folder
+    folder = tmp_path / "source" / images.CIFAR_FOLDER
     folder.mkdir(parents=True)
-
-    def write(name, content):
-        (folder / name).write_bytes(pickle.dumps(content))
-        return [name, hashlib.md5((folder / name).read_bytes()).hexdigest()]
-
-    images = {"data": np.random.default_rng(0).integers(0, 256, (10, 3072), dtype=np.uint8), "labels": list(range(10))}
-    monkeypatch.setattr(CIFAR10, "train_list", [write("data_batch_1", images)])
-    monkeypatch.setattr(CIFAR10, "test_list", [write("test_batch", images)])
-    meta = write("batches.meta", {"label_names": list("abcdefghij")})
-    monkeypatch.setattr(CIFAR10, "meta", {**CIFAR10.meta, "md5": meta[1]})
-    monkeypatch.setattr(CIFAR10, "tgz_md5", None)
-    monkeypatch.setattr(CIFAR10, "url", (tmp_path / "cifar.tar.gz").as_uri())
-    monkeypatch.setattr(utils, "_get_redirect_url", lambda url, max_hops: url)
-    monkeypatch.setattr(utils, "_urlretrieve", urllib.request.urlretrieve)  # torchvision's cannot read file: URLs
+    batch = {"data": np.random.default_rng(0).integers(0, 256, (10, 3072), dtype=np.uint8), "labels": list(range(10))}
+    for name in "data_batch_1", "test_batch":
+        (folder / name).write_bytes(pickle.dumps(batch))
+    md5 = hashlib.md5(pickle.dumps(batch)).hexdigest()
+    monkeypatch.setattr(images, "CIFAR_MD5", {"data_batch_1": md5, "test_batch": md5})
+    monkeypatch.setattr(images, "CIFAR_URL", (tmp_path / "cifar.tar.gz").as_uri())
     arguments = [*SHORT, "data=cifar10", f"data.path={tmp_path}/data"]
     assert "download failed" in call("train", *arguments, f"hydra.run.dir={tmp_path}/run")
     shutil.make_archive(tmp_path / "cifar", "gztar", folder.parent)
     assert run("train", tmp_path / "run", *arguments)["verdict"]["passed"]
+    images.CIFAR_MD5["test_batch"] = "another"
+    assert "is damaged" in call("train", *arguments, f"hydra.run.dir={tmp_path}/run")
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
-from torchvision import datasets
-from torchvision.transforms import functional as image_ops
 
+from .images import CifarBatches, ClassFolders, cifar_folder
 from .settings import UsageError, at_least
 
 Batch = Sequence[Tensor]
@@ -111,42 +109,6 @@ class Text:
         return Data(_Windows(train, self.context, 1), _Windows(validation, self.context, stride), 256, is_text=True)
 
 
-def _is_visible(path: Path) -> bool:
-    return not path.name.startswith((".", "__MACOSX"))
-
-
-class _VisibleImages(datasets.ImageFolder):
-    """Skips what file managers and notebooks leave in a folder."""
-
-    def __init__(self, root: Path, size: int) -> None:
-        self.size = size
-        super().__init__(root, loader=self._read, is_valid_file=self._is_image, allow_empty=True)
-        for label, name in enumerate(self.classes):
-            if label not in self.targets:
-                raise UsageError(f"the class folder {root / name} is empty: it holds no images")
-        for path, _ in self.samples:
-            try:
-                with Image.open(path) as image:
-                    image.verify()
-            except (OSError, SyntaxError) as error:
-                raise UsageError(f"cannot read the image {path}: {error}") from None
-
-    def find_classes(self, directory: Path) -> tuple[list[str], dict[str, int]]:
-        names = sorted(path.name for path in Path(directory).iterdir() if path.is_dir() and _is_visible(path))
-        if len(names) < 2:
-            state = "too small" if names else "empty"
-            raise UsageError(f"{directory} is {state}: it needs a folder of images for each of at least 2 classes")
-        return names, {name: label for label, name in enumerate(names)}
-
-    def _is_image(self, path: str) -> bool:
-        inside = Path(path).relative_to(self.root)
-        return datasets.folder.is_image_file(path) and all(map(_is_visible, (inside, *inside.parents)))
-
-    def _read(self, path: str) -> Tensor:
-        with Image.open(path) as image:
-            return image_ops.to_tensor(ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), (self.size,) * 2))
-
-
 @dataclass
 class ImageFolder:
     path: str
@@ -158,13 +120,13 @@ class ImageFolder:
         if not root.is_dir():
             raise UsageError(f"the image folder {root} is missing")
         is_split = (root / "train").is_dir()
-        train = _VisibleImages(root / "train" if is_split else root, self.size)
+        train = ClassFolders(root / "train" if is_split else root, self.size)
         if len(train) < FEWEST_IMAGES:
             raise UsageError(f"{train.root} is too small: {len(train)} images, and at least {FEWEST_IMAGES} are needed")
         held_out = [root / name for name in ("val", "valid", "validation", "test") if (root / name).is_dir()]
         if not (is_split and held_out):
             return _hold_out(train, len(train.classes))
-        validation = _VisibleImages(held_out[0], self.size)
+        validation = ClassFolders(held_out[0], self.size)
         if validation.classes != train.classes:
             raise UsageError(f"{held_out[0]} and {train.root} must have the same class folders")
         return Data(train, validation, len(train.classes))
@@ -177,13 +139,8 @@ class Cifar10:
     path: str
 
     def load(self) -> Data:
-        try:
-            train, test = (
-                datasets.CIFAR10(self.path, split, image_ops.to_tensor, download=True) for split in (True, False)
-            )
-        except (OSError, RuntimeError) as error:
-            raise UsageError(f"CIFAR-10 is missing from {self.path}, and the download failed: {error}") from None
-        return Data(train, test, 10)
+        folder = cifar_folder(Path(self.path).expanduser())
+        return Data(CifarBatches(folder, "data"), CifarBatches(folder, "test"), 10)
 
 
 class _Random:
