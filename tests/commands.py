@@ -1,10 +1,12 @@
 """Runs the console commands in this process, which spares each test the imports."""
 
+import csv
 import json
 import sys
 from unittest import mock
 
 import pytest
+import torch
 
 from fusednorm import commands
 
@@ -24,3 +26,20 @@ def call(command, *arguments):
 def run(command, folder, *arguments, status=0):
     assert call(command, f"hydra.run.dir={folder}", *arguments) == status
     return json.loads((folder / "results.json").read_text())
+
+
+SHORT = ["trainer.max_steps=6", "trainer.eval_every=2", "timing.steps=2", "timing.warmup_steps=1", "model.width=8"]
+SHORT += ["batch_size=8", "trainer.accelerator=cpu"]
+
+
+def train(folder, *arguments, status=0):
+    return run("train", folder, *SHORT, *arguments, status=status)
+
+
+def log(folder, norm="fused", seed=0):
+    with (folder / norm / f"seed{seed}" / "metrics.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def weights(folder, norm):
+    return torch.load(folder / norm / "seed0" / "last.ckpt")["state_dict"]

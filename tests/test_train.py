@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 import sys
@@ -8,26 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from commands import call, needs_extra, run
+from commands import SHORT, call, log, needs_extra, train, weights
 from helpers import on_kernels, run_python
 
 pytestmark = needs_extra
 ROOT = Path(__file__).parents[1]
-SHORT = ["trainer.max_steps=6", "trainer.eval_every=2", "timing.steps=2", "timing.warmup_steps=1", "model.width=8"]
-SHORT += ["batch_size=8", "trainer.accelerator=cpu"]
-
-
-def train(folder, *arguments, status=0):
-    return run("train", folder, *SHORT, *arguments, status=status)
-
-
-def log(folder, norm="fused", seed=0):
-    with (folder / norm / f"seed{seed}" / "metrics.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def weights(folder, norm):
-    return torch.load(folder / norm / "seed0" / "last.ckpt")["state_dict"]
 
 
 @pytest.mark.parametrize("experiment", ["digits", "gpt"])
@@ -124,41 +108,6 @@ def test_timing_takes_turns_and_leaves_out_warm_up(tmp_path, monkeypatch):
     assert results["fused"]["step_ms_quartiles"] == [3, 3] and results["torch"]["throughput"] == pytest.approx(8000 / 3)
 
 
-@pytest.mark.parametrize(("stopped_norm", "stopped_step"), [("fused", 3), ("torch", 4)])
-def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, stopped_norm, stopped_step):
-    from fusednorm.train.fit import Task
-
-    whole, broken, resumed = (tmp_path / name for name in ("whole", "broken", "resumed"))
-    train(whole)
-    training_step, steps = Task.training_step, []
-
-    def watched(self, *arguments):
-        steps.append(self.global_step)
-        if not resumed.exists() and self.label.startswith(stopped_norm) and self.global_step == stopped_step:
-            raise SystemExit("interrupted")
-        return training_step(self, *arguments)
-
-    monkeypatch.setattr(Task, "training_step", watched)
-    assert call("train", *SHORT, f"hydra.run.dir={broken}") == "interrupted"
-    assert "optimizer.lr was" in call("train", *SHORT, f"resume={broken}", "optimizer.lr=1", f"hydra.run.dir={resumed}")
-    steps.clear()
-    run("train", resumed, f"resume={broken}")
-    assert steps == ([2, 3, 4, 5, *range(6)] if stopped_norm == "fused" else [4, 5])
-    for norm in "fused", "torch":
-        assert log(resumed, norm) == log(whole, norm)
-        torch.testing.assert_close(weights(resumed, norm), weights(whole, norm), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(("source", "target"), [("fused", "torch"), ("torch", "fused")])
-def test_a_checkpoint_loads_into_the_other_norm(tmp_path, source, target):
-    first, second = tmp_path / "first", tmp_path / "second"
-    before = train(first, "experiment=gpt", f"norm={source}")
-    after = train(
-        second, "experiment=gpt", f"norm={target}", f"init_from={first}/{source}/seed0/last.ckpt", "optimizer.lr=0"
-    )
-    assert after[target]["val_loss"] == pytest.approx(before[source]["val_loss"], abs=1e-5) and source not in after
-
-
 def test_two_processes_match_one_on_the_whole_batch(tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     alone = train(one, "batch_size=16", "norm=fused")
@@ -194,6 +143,12 @@ def test_help(capsys):
         ("+colour=red", "colour"),
         ("seeds=[1,1]", "seeds must list different"),
         ("seeds=3", "seeds"),
+        ("seeds=[99999999999999999999999]", "seeds must list integers"),
+        ("seeds=[[1]]", "seeds"),
+        ("optimizer.lr=inf", "optimizer.lr must be finite"),
+        ("data.noise=nan", "data.noise must be finite"),
+        ("model.depths=[-1]", "model.depths"),
+        ("model.width=100000000000000", "model.width"),
         ("data=pydoc", "add experiment=gpt"),
         ("experiment=gpt data=text", "data.path needs a value"),
         ("batch_size=5000", "too small"),

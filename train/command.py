@@ -1,5 +1,6 @@
 """What the two Hydra commands share."""
 
+import errno
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +32,10 @@ def run_command(name: str, job: Callable[[DictConfig, Path], bool]) -> None:
         try:
             outcomes.append(job(config, Path(HydraConfig.get().runtime.output_dir)))
         except UsageError as error:
+            sys.exit(f"fusednorm-{name}: {error}")
+        except OSError as error:
+            if error.filename is None and error.errno != errno.ENOSPC:
+                raise
             sys.exit(f"fusednorm-{name}: {error}")
 
     hydra_job()

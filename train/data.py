@@ -1,5 +1,6 @@
 """Data sets. Batch i depends only on the seed and i, so both norms and a resumed run see the same ones."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from .images import CifarBatches, ClassFolders, cifar_folder
-from .settings import UsageError, at_least
+from .settings import UsageError, at_least, finite
 
 Batch = Sequence[Tensor]
 FEWEST_IMAGES = 10
@@ -28,6 +29,7 @@ class Data:
     validation: Any
     classes: int
     is_text: bool = False
+    digest: str | None = None  # of what was read, where the settings alone do not decide it
 
 
 class Source(Protocol):
@@ -45,9 +47,11 @@ class Batches(Dataset[Batch]):
         return default_collate([self.items[int(i)] for i in chosen.reshape(self.ranks, -1)[self.rank]])
 
 
-def _hold_out(items: Any, classes: int) -> Data:
+def _hold_out(items: Any, classes: int, digest: str | None = None) -> Data:
     order = np.random.default_rng(0).permutation(len(items)).tolist()
-    return Data(Subset(items, order[len(order) // 5 :]), Subset(items, order[: len(order) // 5]), classes)
+    return Data(
+        Subset(items, order[len(order) // 5 :]), Subset(items, order[: len(order) // 5]), classes, digest=digest
+    )
 
 
 @dataclass
@@ -58,6 +62,7 @@ class Digits:
     noise: float
 
     def load(self) -> Data:
+        finite("data.", self, "offset", "noise")
         digits = load_digits()
         pixels = digits.images + self.offset + self.noise * np.random.default_rng(0).normal(size=digits.images.shape)
         return _hold_out(TensorDataset(torch.tensor(pixels).float()[:, None], torch.tensor(digits.target)), 10)
@@ -106,7 +111,13 @@ class Text:
             )
         train, validation = tokens.tensor_split([len(tokens) - len(tokens) // 10])
         stride = max(self.context, len(validation) // MOST_VALIDATION_WINDOWS)
-        return Data(_Windows(train, self.context, 1), _Windows(validation, self.context, stride), 256, is_text=True)
+        return Data(
+            _Windows(train, self.context, 1),
+            _Windows(validation, self.context, stride),
+            256,
+            True,
+            hashlib.sha256(text.encode()).hexdigest(),
+        )
 
 
 @dataclass
@@ -125,11 +136,11 @@ class ImageFolder:
             raise UsageError(f"{train.root} is too small: {len(train)} images, and at least {FEWEST_IMAGES} are needed")
         held_out = [root / name for name in ("val", "valid", "validation", "test") if (root / name).is_dir()]
         if not (is_split and held_out):
-            return _hold_out(train, len(train.classes))
+            return _hold_out(train, len(train.classes), train.digest)
         validation = ClassFolders(held_out[0], self.size)
         if validation.classes != train.classes:
             raise UsageError(f"{held_out[0]} and {train.root} must have the same class folders")
-        return Data(train, validation, len(train.classes))
+        return Data(train, validation, len(train.classes), digest=train.digest + validation.digest)
 
 
 @dataclass

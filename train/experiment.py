@@ -1,12 +1,13 @@
 """Settings, data and model, checked against each other before any training starts."""
 
-import pickle
+import hashlib
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from . import checkpoints
 from .command import backend_for
 from .data import SOURCES, Batch, Batches
 from .models import ARCHITECTURES, Norms
@@ -49,17 +50,20 @@ class Experiment:
             raise UsageError("batch_size must be at least 2 for BatchNorm")
         self.model("torch", 0)
 
+    def digests(self) -> dict[str, str | None]:
+        """Of the files that the run reads, by the setting that names them."""
+        found = {"data": self.data.digest, "init_from": None}
+        if self.settings.init_from is not None:
+            found["init_from"] = hashlib.sha256(Path(self.settings.init_from).expanduser().read_bytes()).hexdigest()
+        return found
+
     def model(self, norm: str, seed: int, autocast: bool = True) -> nn.Module:
         torch.manual_seed(seed)
         norms = Norms(norm == "fused", self.autocast_dtype if autocast else None)
         model = self.architecture.build(norms, self.data.train[0][0].shape, self.data.classes)
-        if (path := self.settings.init_from) is not None:
-            try:
-                stored = torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True)["state_dict"]
-                model.load_state_dict({key.removeprefix("model."): value for key, value in stored.items()})
-            except (OSError, KeyError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-                cause = " ".join(str(error).split())[:200]
-                raise UsageError(f"init_from: {path} is not a checkpoint of this model: {cause}") from None
+        if self.settings.init_from is not None:
+            path = Path(self.settings.init_from).expanduser()
+            checkpoints.load_weights(model, checkpoints.read(path, "init_from"), path, "init_from")
         return model.to(memory_format=torch.channels_last) if self.settings.channels_last else model  # type: ignore[call-overload]
 
     def batches(self, seed: int, rank: int = 0) -> Batches:

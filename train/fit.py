@@ -21,10 +21,9 @@ from tqdm import tqdm
 
 import fusednorm
 
+from .checkpoints import CHECKPOINT_FORMAT
 from .data import Batch
 from .experiment import Experiment, loss_of
-
-CHECKPOINT_FORMAT = 1
 
 
 @dataclass
@@ -55,8 +54,9 @@ def layer_sync(experiment: Experiment, norm: str) -> LayerSync | None:
 
 
 class Task(lightning.LightningModule):
-    def __init__(self, experiment: Experiment, norm: str, seed: int, folder: Path) -> None:
+    def __init__(self, experiment: Experiment, norm: str, seed: int, folder: Path, run_id: str | None) -> None:
         super().__init__()
+        self.origin = {"run": run_id, "fit": [norm, seed]}
         self.experiment, self.seed, self.folder, self.label = experiment, seed, folder, f"{norm}, seed {seed}"
         self.options = experiment.settings.trainer
         self.model = experiment.model(norm, seed).to(experiment.dtype)
@@ -146,19 +146,20 @@ class Task(lightning.LightningModule):
             csv.writer(file).writerows([["step", "train_loss", "val_loss", "val_accuracy"], *rows])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["fusednorm"] = {"format": CHECKPOINT_FORMAT, "history": vars(self.history)}
+        checkpoint["fusednorm"] = {"format": CHECKPOINT_FORMAT, "history": vars(self.history), **self.origin}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.history = History(**checkpoint["fusednorm"]["history"])
 
 
-def fit(experiment: Experiment, norm: str, seed: int, run_folder: Path) -> tuple[History, lightning.Trainer]:
+def fit(
+    experiment: Experiment, norm: str, seed: int, run_folder: Path, run_id: str | None, checkpoint: Path | None
+) -> tuple[History, lightning.Trainer]:
     settings, folder = experiment.settings, run_folder / norm / f"seed{seed}"
     options, sync = settings.trainer, layer_sync(experiment, norm)
-    checkpoint = Path(settings.resume or "").expanduser() / folder.relative_to(run_folder) / "last.ckpt"
     if settings.compile:
         torch.compiler.reset()  # or a few seeds would pass the limit on recompiles, and run eagerly
-    task = Task(experiment, norm, seed, folder)
+    task = Task(experiment, norm, seed, folder, run_id)
     trainer = lightning.Trainer(
         accelerator="gpu" if experiment.on_gpu else "cpu",
         devices=options.devices,
@@ -176,7 +177,7 @@ def fit(experiment: Experiment, norm: str, seed: int, run_folder: Path) -> tuple
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(task, ckpt_path=checkpoint if settings.resume and checkpoint.exists() else None)
+    trainer.fit(task, ckpt_path=checkpoint)
     if trainer.is_global_zero:
         task.write_log()
     return task.history, trainer

@@ -4,19 +4,24 @@ import gc
 import json
 import logging
 import os
+import signal
+import sys
 import warnings
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from hydra.core.hydra_config import HydraConfig
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from omegaconf import DictConfig
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from omegaconf import DictConfig, OmegaConf
 
-from . import measure, records, report, resume
+from . import measure, records, report, resume, stopping
 from .command import run_command
 from .experiment import Experiment
 from .fit import History, fit
+from .resume import Checkpoints
 from .settings import Settings, UsageError, typed
 from .verdict import judge
 
@@ -28,14 +33,14 @@ def _quiet_lightning() -> None:
     warnings.filterwarnings("ignore", ".*(LeafSpec|dirpath has changed|exists and is not empty)")
 
 
-def run(experiment: Experiment, folder: Path) -> bool:
+def run(experiment: Experiment, folder: Path, run_id: str | None, resumed: Checkpoints) -> bool:
     """Run the whole comparison in this process, as one rank of however many. Returns the verdict."""
     _quiet_lightning()
     settings = experiment.settings
     histories: dict[str, list[History]] = {norm: [] for norm in settings.norm.names}
     for seed in settings.seeds:
         for norm in settings.norm.names:
-            history, trainer = fit(experiment, norm, seed, folder)
+            history, trainer = fit(experiment, norm, seed, folder, run_id, resumed.get((norm, seed)))
             histories[norm].append(history)
             device, rank = trainer.strategy.root_device, trainer.global_rank
             del trainer
@@ -54,37 +59,69 @@ def run(experiment: Experiment, folder: Path) -> bool:
     return verdict["passed"]
 
 
-def _run_rank(local_rank: int, settings: Settings, folder: Path, port: int, threads: int) -> None:
+def _run_rank(
+    local_rank: int, settings: Settings, folder: Path, run_id: str | None, resumed: Checkpoints, port: int, threads: int
+) -> None:
     os.environ["LOCAL_RANK"] = str(local_rank)  # tells Lightning that the processes exist already
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", str(port))
     torch.set_num_threads(threads)
-    run(Experiment(settings), folder)
+    with stopping.saying_how_to_resume(folder, speaks=False):
+        run(Experiment(settings), folder, run_id, resumed)
 
 
-def launch(settings: Settings, folder: Path) -> bool:
-    experiment, trainer = Experiment(settings), settings.trainer
-    has_launcher = "LOCAL_RANK" in os.environ or "SLURM_NTASKS" in os.environ
-    if trainer.num_nodes > 1 and not has_launcher:
-        raise UsageError("trainer.num_nodes above 1 needs a launcher on each node, such as torchrun or srun")
-    if int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0) == 0:
-        resume.start_folder(settings, folder)
-    if experiment.ranks == 1 or has_launcher:
-        return run(experiment, folder)
+def _spawn(settings: Settings, folder: Path, run_id: str | None, resumed: Checkpoints) -> bool:
     # Lightning's own launcher runs the command line again, which would repeat a whole sweep in each rank.
-    threads = max(1, torch.get_num_threads() // trainer.devices)
-    torch.multiprocessing.spawn(_run_rank, (settings, folder, find_free_network_port(), threads), trainer.devices)
+    devices = settings.trainer.devices
+    arguments = (
+        settings,
+        folder,
+        run_id,
+        resumed,
+        find_free_network_port(),
+        max(1, torch.get_num_threads() // devices),
+    )
+    ranks = torch.multiprocessing.spawn(_run_rank, arguments, devices, join=False)
+    try:
+        while not ranks.join():
+            pass
+    except torch.multiprocessing.ProcessExitedException as error:
+        if error.exit_code in (stopping.TERMINATED, -signal.SIGTERM):
+            raise SIGTERMException from None
+        raise
+    finally:
+        for process in ranks.processes:
+            process.kill()
     return json.loads((folder / "results.json").read_text())["verdict"]["passed"]
 
 
+def launch(settings: Settings, record: resume.Run, folder: Path) -> bool:
+    experiment = Experiment(settings)
+    has_launcher = "LOCAL_RANK" in os.environ or "SLURM_NTASKS" in os.environ
+    if settings.trainer.num_nodes > 1 and not has_launcher:
+        raise UsageError("trainer.num_nodes above 1 needs a launcher on each node, such as torchrun or srun")
+    resumed = resume.own_checkpoints(experiment, record)
+    is_first = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0) == 0
+    with stopping.saying_how_to_resume(folder, speaks=is_first):
+        if is_first:
+            resume.start_folder(experiment, record, resumed, folder)
+        if experiment.ranks == 1 or has_launcher:
+            return run(experiment, folder, record.id, resumed)
+        return _spawn(settings, folder, record.id, resumed)
+
+
 def _job(config: DictConfig, folder: Path) -> bool:
-    settings = typed(Settings, config)
-    if settings.resume:
-        settings = resume.stored_settings(settings, len(HydraConfig.get().overrides.task) > 1)
-    return launch(settings, folder)
+    overrides = [override.lstrip("+") for override in HydraConfig.get().overrides.task]
+    with stopping.naming_a_lack_of_memory():
+        if config.resume:
+            return launch(*resume.stored_run(cast(dict[str, Any], OmegaConf.to_container(config)), overrides), folder)
+        return launch(typed(Settings, config), resume.new_run(overrides), folder)
 
 
 def main() -> None:
+    if any(argument.startswith("resume=") for argument in sys.argv) and "resume=null" not in sys.argv:
+        # The run's model and data may have keys that the default ones lack, which Hydra would refuse.
+        sys.argv[1:] = ["++" * argument.startswith(("model.", "data.")) + argument for argument in sys.argv[1:]]
     run_command("train", _job)
 
 

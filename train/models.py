@@ -80,6 +80,8 @@ class ResNet:
 
     def build(self, norms: Norms, item: torch.Size, classes: int) -> nn.Module:
         at_least(1, "model.", self, "width")
+        if not all(isinstance(depth, int) and depth >= 0 for depth in self.depths):
+            raise UsageError(f"model.depths must list numbers of blocks, but got {self.depths}")
         channels = self.width
         layers = [_conv(item[0], channels, *((7, 2) if self.large_stem else (3, 1))), norms.batch_relu(channels)]
         if self.large_stem:

@@ -2,37 +2,123 @@
 
 import json
 import shutil
-from dataclasses import asdict, replace
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from . import checkpoints
+from .experiment import Experiment
 from .records import write_json
-from .settings import Settings, UsageError, typed
+from .settings import Settings, UsageError, briefly, typed
 
 SETTINGS_FILE = "settings.json"
+# Files may move. Their digests tell whether they are still the same.
+PATHS = ("data.path", "init_from")
+Checkpoints = dict[tuple[str, int], Path]  # by norm and seed
 
 
-def _differences(stored: Any, given: Any, key: str = "") -> list[str]:
-    if not (isinstance(stored, dict) and isinstance(given, dict)):
-        return [] if stored == given else [f"{key.lstrip('.')} was {stored}, not {given}"]
-    return [line for name in stored for line in _differences(stored[name], given.get(name), f"{key}.{name}")]
+@dataclass
+class Run:
+    """Stored with the settings, under "run". A folder from before that has the defaults."""
+
+    id: str | None = None  # also in each checkpoint, since a reused folder may hold an earlier run's
+    directory: str = "."  # that relative paths start from
+    overrides: list[str] = field(default_factory=list)
+    digests: dict[str, str | None] = field(default_factory=dict)
 
 
-def stored_settings(given: Settings, has_other_overrides: bool) -> Settings:
-    """The settings of the run in `given.resume`. Other overrides must repeat them."""
-    path = Path(given.resume or "").expanduser() / SETTINGS_FILE
+def new_run(overrides: list[str]) -> Run:
+    return Run(uuid.uuid4().hex, str(Path.cwd()), overrides)
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _refuse_changes(stored: Settings, run: Run, given: dict[str, Any], overrides: list[str]) -> None:
+    """An override may repeat what the run was given, or what it came to."""
+    before, now = dict(_flat(asdict(stored))), dict(_flat(given))
+    for override in overrides:
+        scope = "" if _key(override) == "experiment" else f"{_key(override)}."
+        for key, value in now.items() if override not in run.overrides else ():
+            if f"{key}.".startswith(scope) and key not in ("resume", *PATHS) and before.get(key) != value:
+                raise UsageError(
+                    f"resume keeps a run's settings, but {key} was {before.get(key)}, not {value}; drop {override}"
+                )
+
+
+def _located(stored: str | None, given: str | None, run: Run) -> str | None:
+    """A new path if one is given; else the stored one, from where the run began or, failing that, from here."""
+    if given not in (None, stored) or stored is None:
+        return given and str(Path(given).expanduser().absolute())
+    from_start, from_here = Path(run.directory, Path(stored).expanduser()), Path(stored).expanduser()
+    return str((from_here if from_here.exists() and not from_start.exists() else from_start).absolute())
+
+
+def stored_run(given: dict[str, Any], overrides: list[str]) -> tuple[Settings, Run]:
+    """The settings of the run in the folder that `resume` names."""
+    path = Path(str(given["resume"])).expanduser() / SETTINGS_FILE
     if not path.is_file():
-        raise UsageError(f"resume: {given.resume} is not the folder of a run, as it has no {SETTINGS_FILE}")
-    stored = replace(typed(Settings, json.loads(path.read_text())), resume=given.resume)
-    if has_other_overrides and (changed := _differences(asdict(stored), asdict(given))):
-        raise UsageError(f"resume keeps a run's settings, but {changed[0]}; give resume=FOLDER alone")
-    return stored
+        raise UsageError(f"resume: {given['resume']} is not the folder of a run, as it has no {SETTINGS_FILE}")
+    try:
+        values = dict(json.loads(path.read_bytes()))
+        run = typed(Run, values.pop("run", {}))
+        settings = typed(Settings, values)
+    except (OSError, TypeError, ValueError, UsageError) as error:
+        raise UsageError(f"resume: {path} is damaged, or is not a run's: {briefly(error)}") from None
+    _refuse_changes(settings, run, given, overrides)
+    moved = {key: str(value) for key, value in _flat(given) if key in map(_key, overrides) and value is not None}
+    data = dict(settings.data)
+    if "path" in data:
+        data["path"] = _located(data["path"], moved.get("data.path"), run)
+    init_from = _located(settings.init_from, moved.get("init_from"), run)
+    return replace(settings, data=data, init_from=init_from, resume=str(given["resume"])), run
 
 
-def start_folder(settings: Settings, folder: Path) -> None:
-    if settings.resume and not (source := Path(settings.resume).expanduser()).samefile(folder):
-        for checkpoint in source.glob("*/seed*/last.ckpt"):
-            copy = folder / checkpoint.relative_to(source)
+def _checkpoint_name(norm: str, seed: int) -> Path:
+    return Path(norm, f"seed{seed}", "last.ckpt")
+
+
+def own_checkpoints(experiment: Experiment, run: Run) -> Checkpoints:
+    """Those that the resumed run wrote. Raises if the run cannot go on as it began."""
+    settings, found = experiment.settings, Checkpoints()
+    if not settings.resume:
+        return found
+    for setting, digest in experiment.digests().items():
+        if run.digests.get(setting, digest) != digest:
+            source = settings.init_from if setting == "init_from" else settings.data.get("path") or "the bundled text"
+            raise UsageError(f"resume: {source} has changed since the run began; restore it, or start a new run")
+    for norm in settings.norm.names:
+        for seed in settings.seeds:
+            if (path := Path(settings.resume).expanduser() / _checkpoint_name(norm, seed)).exists():
+                stored = checkpoints.read(path, "resume")
+                if not isinstance(ours := stored.get("fusednorm"), dict):
+                    raise UsageError(f"resume: {path} was not written by fusednorm-train")
+                if ours.get("run") != run.id:
+                    print(f"{path} is another run's, so {norm} with seed {seed} starts from its first step")
+                    continue
+                if ours.get("fit", [norm, seed]) != [norm, seed]:
+                    raise UsageError(f"resume: {path} belongs to another norm or seed: {ours['fit']}")
+                checkpoints.load_weights(experiment.model(norm, seed), stored, path, "resume")
+                found[norm, seed] = path
+    return found
+
+
+def start_folder(experiment: Experiment, run: Run, resumed: Checkpoints, folder: Path) -> None:
+    for (norm, seed), checkpoint in resumed.items():
+        copy = folder / _checkpoint_name(norm, seed)
+        if not (copy.exists() and copy.samefile(checkpoint)):
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(checkpoint, copy)
-    write_json(folder / SETTINGS_FILE, asdict(settings))
+            shutil.copyfile(checkpoint, draft := copy.with_suffix(".tmp"))
+            draft.replace(copy)
+    for name in "results.json", "report.png":  # or they would stand beside settings that did not make them
+        (folder / name).unlink(missing_ok=True)
+    record = asdict(replace(run, digests=experiment.digests()))
+    write_json(folder / SETTINGS_FILE, asdict(experiment.settings) | {"run": record})

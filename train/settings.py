@@ -1,5 +1,6 @@
 """The types and limits of the config keys. Their values live in configs/."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -41,6 +42,21 @@ def at_least(least: float, prefix: str, owner: object, *keys: str) -> None:
             raise UsageError(f"{prefix}{key} must be at least {least}, but got {getattr(owner, key)}")
 
 
+def finite(prefix: str, owner: object, *keys: str) -> None:
+    for key in keys:
+        if not math.isfinite(getattr(owner, key)):
+            raise UsageError(f"{prefix}{key} must be finite, but got {getattr(owner, key)}")
+
+
+def integers(key: str, values: Sequence[object], least: int, below: int) -> None:
+    if not values or not all(isinstance(value, int) and least <= value < below for value in values):
+        raise UsageError(f"{key} must list integers from {least} to {below - 1}, but got {values}")
+
+
+def briefly(error: BaseException) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
 @dataclass
 class Trainer:
     accelerator: str
@@ -63,7 +79,7 @@ class Norm:
     names: list[str]
 
     def __post_init__(self) -> None:
-        if sorted(self.names) not in (["fused"], ["torch"], ["fused", "torch"]):
+        if sorted(map(str, self.names)) not in (["fused"], ["torch"], ["fused", "torch"]):
             raise UsageError(f"norm.names must list fused, torch or both, but got {self.names}")
 
 
@@ -74,6 +90,7 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         at_least(0, "optimizer.", self, "lr", "weight_decay")
+        finite("optimizer.", self, "lr", "weight_decay")
 
 
 @dataclass
@@ -114,5 +131,6 @@ class Settings:
 
     def __post_init__(self) -> None:
         at_least(1, "", self, "batch_size")
-        if not self.seeds or len(set(self.seeds)) < len(self.seeds) or min(self.seeds) < 0:
-            raise UsageError(f"seeds must list different non-negative integers, but got {self.seeds}")
+        integers("seeds", self.seeds, 0, 2**64)
+        if len(set(self.seeds)) < len(self.seeds):
+            raise UsageError(f"seeds must list different integers, but got {self.seeds}")
