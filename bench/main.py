@@ -9,10 +9,10 @@ from fusednorm.train import records
 from fusednorm.train.command import backend_for, run_command
 from fusednorm.train.settings import typed
 
-from . import accuracy, memory, speed, sweep
+from . import accuracy, host, memory, speed, sweep
 from .settings import Settings
 
-TASKS = {"speed": speed.run, "sweep": sweep.run, "accuracy": accuracy.run, "memory": memory.run}
+TASKS = {"speed": speed.run, "host": host.run, "sweep": sweep.run, "accuracy": accuracy.run, "memory": memory.run}
 
 
 def _job(config: DictConfig, folder: Path) -> bool:

@@ -30,11 +30,11 @@ def _functions(work: Workload, wanted: list[str]) -> dict[str, Callable[..., Any
 
 
 def _measure(work: Workload, mode: str, limit: float, settings: Settings) -> dict[str, dict[str, Any]]:
-    steps: dict[str, Callable[[], object]] = {"copy": work.copy}
+    steps: dict[str, Callable[[], object]] = {"copy": work.copy_step()}
     entries: dict[str, dict[str, Any]] = {"copy": {}}
     for name, function in _functions(work, settings.contenders).items():
-        step = work.step(function, mode)
         try:
+            step = work.step(function, mode)
             entries[name] = {"error": work.error(step())}
         except Exception as error:
             entries[name] = {"failure": describe(error)}

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -43,8 +43,9 @@ def use_rules(trial: Any) -> Iterator[None]:
         forget_plans()
 
 
-def _sampler(work: Workload, step: Callable[[], Any], rules: Any, limit: float) -> Sampler:
+def _sampler(work: Workload, mode: str, rules: Any, limit: float) -> Sampler:
     with use_rules(rules):
+        step = work.step(work.op.fused, mode)
         if not (error := work.error(step())) <= limit:
             raise ArithmeticError(f"wrong result: off by {error:.2g}")
         if work.device.type == "cuda":
@@ -53,6 +54,7 @@ def _sampler(work: Workload, step: Callable[[], Any], rules: Any, limit: float) 
 
     def sample_with_rules() -> float:
         with use_rules(rules):
+            step()  # plans again
             return sample()
 
     return sample_with_rules
@@ -69,9 +71,7 @@ def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
         samplers, failures = {}, {}
         for name, rules in _trials(for_rows=op.endswith(("layer_norm", "rms_norm"))).items():
             try:
-                samplers[name] = _sampler(
-                    work, work.step(work.op.fused, settings.modes[-1]), rules, ERROR_LIMITS[dtype]
-                )
+                samplers[name] = _sampler(work, settings.modes[-1], rules, ERROR_LIMITS[dtype])
             except Exception as error:
                 failures[name] = describe(error)
         times, dropped = interleave(samplers, settings.rounds)

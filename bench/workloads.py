@@ -1,8 +1,8 @@
 """What is timed: operations through the public API, their peers, and shapes from real models."""
 
 import importlib
-import math
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import fusednorm
 from fusednorm import functional as fn
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+Operands = tuple[list[Tensor], list[Tensor]]  # inputs, and the gradients of the outputs
 
 
 @dataclass(frozen=True)
@@ -179,16 +180,13 @@ class Workload:
     def __init__(self, op: Op, shape: Shape, dtype: torch.dtype, device: torch.device, cache_bytes: int) -> None:
         torch.manual_seed(0)
         self.op, self.device = op, device
-        self.input_bytes = math.prod(shape.on(device)) * dtype.itemsize
-        inputs = op.inputs(shape, dtype, device)
-        grads = [torch.randn_like(y) for y in _as_tuple(op.torch(*inputs))]
+        self.inputs = op.inputs(shape, dtype, device)
+        self.grads = [torch.randn_like(y) for y in _as_tuple(op.torch(*self.inputs))]
         # A tiny shape is there to show host overhead, and may stay in cache.
-        copies = 2 if shape.name.startswith("tiny") else max(2, -(-cache_bytes // self.input_bytes))
-        self.sets = [(self._leaves(inputs), [grad.clone() for grad in grads]) for _ in range(copies)]
-        self.turn = 0
-        self.exact = self._run(
-            op.torch, self._leaves([t.double() for t in inputs]), [g.double() for g in grads], "train"
-        )
+        self.copies = 2 if shape.name.startswith("tiny") else max(2, -(-cache_bytes // self.inputs[0].nbytes))
+        self.sets: dict[tuple[int, ...], Iterator[Operands]] = {}
+        doubles = self._leaves([t.double() for t in self.inputs])
+        self.exact = self._run(op.torch, doubles, [g.double() for g in self.grads], "train")
 
     def _leaves(self, inputs: list[Tensor]) -> list[Tensor]:
         return [t.clone().requires_grad_(role not in "mv") for t, role in zip(inputs, self.op.roles, strict=True)]
@@ -201,16 +199,32 @@ class Workload:
         outputs = _as_tuple(function(*inputs))
         return outputs + torch.autograd.grad(outputs, [t for t in inputs if t.requires_grad], grads)
 
-    def next_set(self) -> tuple[list[Tensor], list[Tensor]]:
-        self.turn += 1
-        return self.sets[self.turn % len(self.sets)]
+    def _laid_out_like(self, like: Tensor) -> Iterator[Operands]:
+        def arranged(tensors: list[Tensor]) -> list[Tensor]:
+            return [
+                torch.empty_like(like, dtype=t.dtype).copy_(t) if t.shape == like.shape else t.clone() for t in tensors
+            ]
+
+        if like.stride() not in self.sets:
+            copies = [(self._leaves(arranged(self.inputs)), arranged(self.grads)) for _ in range(self.copies)]
+            self.sets[like.stride()] = itertools.cycle(copies)
+        return self.sets[like.stride()]
 
     def step(self, function: Callable[..., Any], mode: str) -> Callable[[], tuple[Tensor, ...]]:
-        return lambda: self._run(function, *self.next_set(), mode)
+        """Inputs and gradients come in the layout that `function` returns, as they would in a model built on it.
 
-    def copy(self) -> None:
+        So one that gives up channels_last, as torch's GroupNorm does on CUDA, is not charged for a transpose.
+        """
+        x, *_ = leaves = self._leaves(self.inputs)
+        with torch.set_grad_enabled(mode == "train"):
+            y, *_ = _as_tuple(function(*leaves))
+        sets = self._laid_out_like(y if y.shape == x.shape else x)
+        return lambda: self._run(function, *next(sets), mode)
+
+    def copy_step(self) -> Callable[[], Tensor]:
         """The ceiling: one read and one write, into memory that exists already."""
-        self.next_set()[0][0].detach().copy_(self.next_set()[0][0].detach())
+        sets = self._laid_out_like(self.inputs[0])
+        return lambda: next(sets)[0][0].detach().copy_(next(sets)[0][0].detach())
 
     def error(self, results: tuple[Tensor, ...]) -> float:
         """The worst relative distance of an output or gradient from float64."""

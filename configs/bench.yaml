@@ -2,7 +2,7 @@ defaults:
   - _self_
   - suite: headline
 
-task: speed           # speed, sweep (Triton launch rules), accuracy or memory
+task: speed           # speed, host (tiny modules), sweep (Triton launch rules), accuracy or memory
 device: auto          # auto, cpu or cuda
 ops: ${suite.ops}
 shapes: ${suite.shapes}   # names, with * as a wildcard
@@ -26,6 +26,7 @@ hydra:
       fusednorm-bench                                  the headline suite
       fusednorm-bench suite=full 'contenders=[fused,torch]'
       fusednorm-bench 'ops=[layer_norm]' 'shapes=[width*]' 'dtypes=[bf16]'
+      fusednorm-bench task=host                        the cost of calling a tiny module
       fusednorm-bench task=sweep                       try other Triton launch rules on this GPU
       fusednorm-bench task=accuracy                    error against the data's offset
       fusednorm-bench task=memory                      bytes saved for backward by a block

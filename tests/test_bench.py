@@ -4,8 +4,10 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from commands import call, needs_extra, run
+from helpers import on_kernels
 
 pytestmark = needs_extra
 SMOKE = ["suite=smoke", "contenders=[fused,torch,liger]"]
@@ -45,6 +47,30 @@ def test_results_are_written_as_they_come(tmp_path, monkeypatch):
     monkeypatch.setitem(OPS, "rms_norm", replace(OPS["rms_norm"], fused=stop))
     assert call("bench", *SMOKE, "ops=[layer_norm,rms_norm]", f"hydra.run.dir={tmp_path}") == "stopped"
     assert [row["op"] for row in json.loads((tmp_path / "results.json").read_text())["rows"]] == ["layer_norm"] * 2
+
+
+@pytest.mark.parametrize("keeps_layout", [True, False])
+def test_a_contender_is_fed_the_layout_that_it_returns(keeps_layout):
+    from fusednorm.bench.workloads import OPS, SHAPES, Workload
+
+    shape = next(shape for shape in SHAPES if (shape.name, shape.kind) == ("tiny_nhwc", "groups"))
+    work, contiguous = Workload(OPS["group_norm"], shape, torch.float32, torch.device("cpu"), 0), []
+
+    def contender(x, *parameters):
+        y = work.op.torch(x if keeps_layout else x.contiguous(), *parameters)
+        y.register_hook(lambda dy: contiguous.extend([x.is_contiguous(), dy.is_contiguous()]))
+        return y
+
+    assert work.error(work.step(contender, "train")()) < 1e-5
+    assert contiguous == [not keeps_layout] * 2
+
+
+def test_host_cost_is_timed_beside_torchs(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("fusednorm.bench.host.ROUNDS_FOR_EACH", 1)
+    with on_kernels("rows_backward", "channels_backward"):
+        rows = run("bench", tmp_path, "task=host", "rounds=1")["rows"]
+    assert {("LayerNorm", "forward"), ("BatchNorm2d", "train")} <= {(row["module"], row["mode"]) for row in rows}
+    assert all(row["times"][name]["median_us"] > 0 for row in rows for name in ("fused", "torch"))
 
 
 def test_the_summary_counts_losses_and_leaves_out_small_inputs():
