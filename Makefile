@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist loadgroup
-# Where `make check-gpu` finds python and fusednorm-bench. With BIN= it uses the PATH and installs nothing.
+# Where `make check-gpu` finds python. With BIN= it uses the PATH and installs nothing.
 BIN ?= $(VENV)/bin/
 
-.PHONY: train bench test test-oldest lint check-gpu
+.PHONY: train bench test test-oldest lint check-gpu rehearse-gpu
 
 train: $(VENV)/.train
 	$(VENV)/bin/fusednorm-train $(ARGS)
@@ -24,10 +24,8 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-check-gpu: $(if $(BIN),$(VENV)/.dev)
-	@$(BIN)python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make check-gpu needs a GPU, and torch finds none')"
-	$(BIN)python -m pytest -m gpu -q $$($(BIN)python -c "import xdist" 2>/dev/null && echo -n auto --maxprocesses 12 --dist loadgroup)
-	$(BIN)fusednorm-bench device=cuda $(ARGS)
+check-gpu rehearse-gpu: $(if $(BIN),$(VENV)/.dev)
+	$(BIN)python -P -m fusednorm.bench.check_gpu $(if $(filter rehearse-gpu,$@),--rehearse) $(STEPS) $(ARGS)
 
 $(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)

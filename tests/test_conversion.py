@@ -162,7 +162,7 @@ def test_norm_activation_is_the_same_fused_or_not(backend, make, activation):
 
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
 def test_add_norm_is_the_same_fused_or_not(backend, name):
-    x, residual = randn(2, 4), randn(2, 4, seed=1)
+    x, residual = randn(2, 4).requires_grad_(), randn(2, 4, seed=1)
     fused, plain = (fusednorm.AddNorm(getattr(space, name)(4, device=x.device)) for space in (fusednorm, nn))
     with on_kernels():
         y, total = fused(x, residual)

@@ -12,7 +12,7 @@ import fusednorm
 import helpers
 from cases import CASES
 from fusednorm import compat
-from fusednorm.kernels.cpu import launch
+from fusednorm.kernels.cpu import build, launch
 from helpers import assert_near, randn, run_python
 
 
@@ -60,13 +60,13 @@ def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
             step("batch_norm", [x, ones, ones])
             fusednorm.var(x, 0)
         gc.collect()
-        return len(launch._builds), tracemalloc.get_traced_memory()[0]
+        return len(build._builds), tracemalloc.get_traced_memory()[0]
 
     sweep([2])
     tracemalloc.start()
     try:
-        builds, memory = sweep(range(2, 600))
-        later_builds, later_memory = sweep(range(600, 1600))
+        builds, memory = sweep(range(300, 900))
+        later_builds, later_memory = sweep(range(900, 1900))
     finally:
         tracemalloc.stop()
     assert later_builds == builds and later_memory - memory < 100_000

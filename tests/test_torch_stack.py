@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fusednorm
 import helpers
 from cases import CASES
+from everything import Everything, assert_same_step, image
 from fusednorm import functional as fn
 from fusednorm.ops import channels
 from fusednorm.ops.cache import forget_plans
@@ -30,41 +31,6 @@ from helpers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-class Everything(nn.Module):
-    def __init__(self, momentum=0.1):
-        super().__init__()
-        torch.manual_seed(0)
-        self.batch = fusednorm.NormActivation(fusednorm.BatchNorm2d(4, momentum=momentum), "silu")
-        self.frozen = fusednorm.BatchNorm2d(4).eval()
-        self.group = fusednorm.GroupNorm(2, 4)
-        self.added = fusednorm.AddNorm(fusednorm.LayerNorm(5))
-        self.rms = fusednorm.RMSNorm(5, weight_offset=1)
-        for parameter in self.parameters():
-            nn.init.normal_(parameter)
-        self.to(helpers.DEVICE)
-
-    def forward(self, x):
-        y, total = self.added(self.group(self.frozen(self.batch(x, x))), x)
-        spread, mean = fusednorm.std_mean(total, [1, 3], keepdim=True)
-        return self.rms(y) * spread + mean
-
-
-def image(batch=3, seed=0):
-    return randn(batch, 4, 2, 5, seed=seed)
-
-
-def assert_same_step(model, twin, run, x):
-    results = []
-    for module, call in (model, run), (twin, twin):
-        leaf = x.detach().requires_grad_()
-        with on_kernels("moments", "channels_backward", "rows_forward", "rows_backward"):
-            y = call(leaf)
-            results.append([y, *torch.autograd.grad(y.sin().sum(), [leaf, *module.parameters()]), *module.buffers()])
-    for pair in zip(*results, strict=True):
-        assert_near(*pair, 2e-5)
 
 
 @pytest.fixture(autouse=True)
@@ -263,59 +229,3 @@ def test_grad_scaler_sees_an_overflow(backend, name):
         scaler.step(optimizer)
         scaler.update()
         assert norm.bias.tolist() == [0 if skipped else -3] * 4
-
-
-@pytest.mark.gpu
-def test_a_step_reads_nothing_back_to_the_host(triton):
-    model, x = Everything(momentum=None), image().requires_grad_()
-    with torch.profiler.profile() as profile, on_kernels():
-        model(x).sum().backward()
-    assert not {"aten::item", "aten::_local_scalar_dense", "aten::nonzero"} & {e.name for e in profile.events()}
-
-
-@pytest.mark.gpu
-@needs_cuda
-def test_cuda_graph_on_a_side_stream(triton):
-    model, twin, x = Everything(momentum=None), Everything(momentum=None), image()
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-
-    def step(module):
-        return torch.autograd.grad(module(x).sin().sum(), list(module.parameters()))
-
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step(model), step(twin)
-    with torch.cuda.graph(graph, stream=side):
-        gradients = step(model)
-    x.copy_(image(seed=1))
-    graph.replay()
-    torch.testing.assert_close([*gradients, *model.buffers()], [*step(twin), *twin.buffers()])
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_tensor_on_another_gpu(triton):
-    x = image().to("cuda:1")
-    assert_near(fn.layer_norm(x, (5,)), helpers.exact_row_norm(x.double()))
-
-
-@pytest.mark.gpu
-def test_training_tracks_torch_step_by_step(triton):
-    plain = nn.Sequential(
-        nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6), nn.SiLU(), nn.Flatten(), nn.LayerNorm(60), nn.Linear(60, 3)
-    )
-    fused, curves = fusednorm.convert(copy.deepcopy(plain.to(helpers.DEVICE))), []
-    for model in fused, plain:
-        optimizer, losses = torch.optim.SGD(model.parameters(), 0.05, 0.9), []
-        for step in range(20):
-            x = image(16, step % 3)
-            loss = nn.functional.cross_entropy(model(x), x[:, :3].mean((2, 3)).argmax(1))
-            optimizer.zero_grad()
-            with primitive_calls() as calls:
-                loss.backward()
-            assert bool(calls) == (model is fused)
-            optimizer.step()
-            losses.append(loss.detach())
-        curves.append(torch.stack(losses))
-    assert_near(*curves, 1e-4)
-    assert curves[0][-1] < curves[0][0] / 4

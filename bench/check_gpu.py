@@ -1,0 +1,163 @@
+"""`make check-gpu`: tests, times and trains on a GPU, most valuable step first, and writes one report.
+
+Each step is a process with a time limit. Its output is saved as it comes, and the report is rewritten after it.
+Steps may be run a few at a time, since the report takes in every one that the folder holds.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fusednorm.train import records
+
+STEP_SECONDS = 450
+REPORTED_LINES = 90
+PARITY = ["tests/test_row_norms.py", "tests/test_channel_norms.py", "tests/test_moments.py"]
+GRAPHS = "tests/test_gpu_stack.py"
+BRIEFLY = "trainer.max_steps=30 trainer.eval_every=30 timing.steps=20"
+TINY_BENCH = "shapes=[tiny,tiny_nhwc] rounds=1"
+TINY_RUN = "trainer.max_steps=2 timing.steps=1 timing.warmup_steps=1 optimizer.lr=1e-6"
+
+
+class Step(NamedTuple):
+    purpose: str
+    program: str  # pytest, bench or train
+    arguments: str
+    rehearsal: str  # more arguments, which make it small enough for a CPU
+
+
+STEPS = {
+    "parity": Step("outputs and gradients against float64", "pytest", " ".join(PARITY), "-k 'modules or running'"),
+    "speed": Step("bf16, beside eager and Liger", "bench", "dtypes=[bf16] contenders=[fused,torch,liger]", TINY_BENCH),
+    "resnet50": Step("training", "train", f"experiment=resnet50 {BRIEFLY}", f"{TINY_RUN} batch_size=4 data.size=64"),
+    "gpt2": Step("training", "train", f"experiment=gpt2 {BRIEFLY}", f"{TINY_RUN} batch_size=2 data.context=16"),
+    "graphs": Step('a CUDA graph, mode="reduce-overhead", SyncBatchNorm on NCCL', "pytest", GRAPHS, ""),
+    "widths": Step(
+        "LayerNorm's share of copy bandwidth",
+        "bench",
+        "ops=[layer_norm] shapes=[width*] dtypes=[bf16] modes=[forward,train] contenders=[fused,torch,liger]",
+        TINY_BENCH,
+    ),
+    "float16": Step("where cuDNN competes", "bench", "dtypes=[fp16] contenders=[fused,torch,liger]", TINY_BENCH),
+    "host": Step("the cost of a call", "bench", "task=host", "rounds=1"),
+    "compile": Step(
+        "beside torch.compile", "bench", "dtypes=[bf16] contenders=[fused,compile]", f"{TINY_BENCH} ops=[rms_norm]"
+    ),
+    "tests": Step(
+        "the other GPU tests",
+        "pytest",
+        " ".join(["tests", *(f"--ignore={path}" for path in [*PARITY, GRAPHS])]),
+        "-k ranks",
+    ),
+    "sweep": Step(
+        "other launch rules",
+        "bench",
+        "task=sweep ops=[layer_norm,batch_norm] dtypes=[bf16] shapes=[gpt2,llama,resnet50_3_nhwc,resnet50_4_nchw]",
+        TINY_BENCH,
+    ),
+}
+
+
+def _command(name: str, folder: Path, rehearse: bool, bench_arguments: list[str]) -> list[str]:
+    step = STEPS[name]
+    arguments = shlex.split(f"{step.arguments} {step.rehearsal * rehearse}")
+    if step.program == "pytest":
+        workers = (
+            ["-n", "auto", "--maxprocesses", "12", "--dist", "loadgroup"] if importlib.util.find_spec("xdist") else []
+        )
+        module, arguments = "pytest", ["-m", "gpu", "-q", "--tb=line", "-rfs", *workers, *arguments]
+    else:
+        module = f"fusednorm.{step.program}.main"
+        arguments += [*bench_arguments * (step.program == "bench"), f"hydra.run.dir='{folder / name}'"]
+    # -P: in a clone, the source folder would hide the installed package, which alone has the commands.
+    return [sys.executable, "-P", "-u", "-m", module, *arguments]
+
+
+def run_step(
+    name: str, command: list[str], folder: Path, environment: dict[str, str], seconds: float
+) -> dict[str, Any]:
+    started = time.monotonic()
+    with (folder / f"{name}.log").open("wb") as log:
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | environment, start_new_session=True
+        )
+        try:
+            outcome = "passed" if process.wait(seconds) == 0 else f"FAILED with status {process.returncode}"
+        except subprocess.TimeoutExpired:
+            outcome = f"STOPPED after {seconds:g} s"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+    return {"outcome": outcome, "seconds": round(time.monotonic() - started), "date": time.strftime("%Y-%m-%d %H:%M")}
+
+
+def _excerpt(log: Path) -> str:
+    # A progress bar rewrites its line; only its last state counts.
+    lines = [line.rstrip().rpartition("\r")[2] for line in log.read_bytes().decode(errors="replace").split("\n")]
+    text = "\n".join(lines[-REPORTED_LINES:]).strip("\n")
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def write_report(folder: Path, on_gpu: bool) -> Path:
+    found = records.environment(on_gpu)
+    title = "fusednorm on" if on_gpu else "A rehearsal with no GPU, on"
+    lines = [f"# {title} {found['hardware']['device']}", ""]
+    lines += [", ".join(f"{package} {version}" for package, version in found["versions"].items()), ""]
+    lines += ["| step | covers | outcome | seconds | date |", "|---|---|---|---|---|"]
+    details = []
+    for name, step in STEPS.items():
+        done = {"outcome": "not run", "seconds": "", "date": ""}
+        if (saved := folder / f"{name}.json").exists():
+            done = json.loads(saved.read_text())
+            details += ["", f"## {name}", "", _excerpt(folder / f"{name}.log")]
+        lines.append(f"| {name} | {step.purpose} | {done['outcome']} | {done['seconds']} | {done['date']} |")
+    (report := folder / "report.md").write_text("\n".join([*lines, *details, ""]), encoding="utf-8")
+    return report
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("make check-gpu", description=__doc__)
+    parser.add_argument("words", nargs="*", help=f"steps ({', '.join(STEPS)}), and key=value for fusednorm-bench")
+    parser.add_argument("--rehearse", action="store_true", help="run each step on small inputs, with no GPU")
+    parser.add_argument("--folder", type=Path)
+    given = parser.parse_args(argv)
+    names, overrides = [word for word in given.words if "=" not in word], [word for word in given.words if "=" in word]
+    if unknown := [name for name in names if name not in STEPS]:
+        parser.error(f"no step is called {unknown[0]}; the steps are {', '.join(STEPS)}")
+    if not (given.rehearse or torch.cuda.is_available()):
+        sys.exit("make check-gpu needs a GPU, and torch finds none. make rehearse-gpu runs its steps on the CPU.")
+    folder = given.folder or Path("outputs", "rehearse-gpu" if given.rehearse else "check-gpu")
+    folder.mkdir(parents=True, exist_ok=True)
+    outcomes = []
+    for name in names or STEPS:
+        # Forced, so that a fall back to torch's operators cannot pass for the kernels.
+        environment = {"FUSEDNORM_BACKEND": "triton"}
+        if given.rehearse:  # whole models are too slow to interpret
+            backend = "cpu" if STEPS[name].program == "train" else "triton"
+            environment = {"FUSEDNORM_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        print(f"{name}: {STEPS[name].purpose} (output in {folder / name}.log)", flush=True)
+        records.write_json(folder / f"{name}.json", {"outcome": "INTERRUPTED", "seconds": "", "date": ""})
+        done = run_step(name, _command(name, folder, given.rehearse, overrides), folder, environment, STEP_SECONDS)
+        records.write_json(folder / f"{name}.json", done)
+        report = write_report(folder, not given.rehearse)
+        print(f"{name}: {done['outcome']}, {done['seconds']} s", flush=True)
+        outcomes.append(done["outcome"])
+    print(f"The report is {report}")
+    sys.exit(0 if set(outcomes) == {"passed"} else 1)
+
+
+if __name__ == "__main__":
+    main()

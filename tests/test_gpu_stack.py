@@ -1,0 +1,99 @@
+"""Graphs, streams and NCCL. With no GPU, those that can run in the interpreter do."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fusednorm
+import helpers
+from everything import Everything, assert_same_step, image
+from fusednorm import functional as fn
+from fusednorm.ops import distributed
+from helpers import assert_near, assert_parity, on_kernels, primitive_calls, randn
+
+pytestmark = pytest.mark.gpu
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_reduce_overhead(triton):
+    """On a GPU the first step warms up, the second is recorded, and the rest are replayed."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    model = Everything(momentum=None)
+    twin, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_step(model, twin, compiled, image(seed=seed), replayed=seed > 0 and helpers.DEVICE == "cuda")
+    assert helpers.DEVICE == "cpu" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_sync_batch_norms_collectives_in_a_group_of_one(triton, monkeypatch):
+    """One GPU is enough to take them through NCCL. Two ranks are in test_distributed.py."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    backend = "nccl" if helpers.DEVICE == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        monkeypatch.setattr(distributed, "ranks_to_sync", lambda group: dist.group.WORLD.group_name)
+        x, norm = randn(5, 6, 7, offset=1e4), fusednorm.SyncBatchNorm(6, momentum=None, device=helpers.DEVICE)
+        with torch.profiler.profile() as profile, on_kernels("merge"):
+            assert_parity(norm, helpers.exact_channel_norm, x)
+    finally:
+        dist.destroy_process_group()
+    assert sum(event.name.startswith("c10d::") for event in profile.events()) == 2
+    assert_near(norm.running_var, x.double().var((0, 2)))
+
+
+def test_a_step_reads_nothing_back_to_the_host(triton):
+    model, x = Everything(momentum=None), image().requires_grad_()
+    with torch.profiler.profile() as profile, on_kernels():
+        model(x).sum().backward()
+    assert not {"aten::item", "aten::_local_scalar_dense", "aten::nonzero"} & {e.name for e in profile.events()}
+
+
+@needs_cuda
+def test_cuda_graph_on_a_side_stream(triton):
+    model, twin, x = Everything(momentum=None), Everything(momentum=None), image()
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def step(module):
+        return torch.autograd.grad(module(x).sin().sum(), list(module.parameters()))
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(model), step(twin)
+    with torch.cuda.graph(graph, stream=side):
+        gradients = step(model)
+    x.copy_(image(seed=1))
+    graph.replay()
+    torch.testing.assert_close([*gradients, *model.buffers()], [*step(twin), *twin.buffers()])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_another_gpu(triton):
+    x = image().to("cuda:1")
+    assert_near(fn.layer_norm(x, (5,)), helpers.exact_row_norm(x.double()))
+
+
+def test_training_tracks_torch_step_by_step(triton):
+    plain = nn.Sequential(
+        nn.Conv2d(4, 6, 1), nn.BatchNorm2d(6), nn.SiLU(), nn.Flatten(), nn.LayerNorm(60), nn.Linear(60, 3)
+    )
+    fused, curves = fusednorm.convert(copy.deepcopy(plain.to(helpers.DEVICE))), []
+    for model in fused, plain:
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.05, 0.9), []
+        for step in range(20):
+            x = image(16, step % 3)
+            loss = nn.functional.cross_entropy(model(x), x[:, :3].mean((2, 3)).argmax(1))
+            optimizer.zero_grad()
+            with primitive_calls() as calls:
+                loss.backward()
+            assert bool(calls) == (model is fused)
+            optimizer.step()
+            losses.append(loss.detach())
+        curves.append(torch.stack(losses))
+    assert_near(*curves, 1e-4)
+    assert curves[0][-1] < curves[0][0] / 4
