@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
-PYTEST = -m pytest -n auto --maxprocesses 8 --dist loadgroup
+PYTEST = -m pytest -n auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 # Where `make check-gpu` finds python. With BIN= it uses the PATH and installs nothing.
 BIN ?= $(VENV)/bin/
 

@@ -1,6 +1,9 @@
+import ctypes
+import itertools
 import os
+import sys
+from collections import defaultdict
 
-import numpy as np
 import pytest
 import torch
 
@@ -14,6 +17,7 @@ from hypothesis import HealthCheck, settings
 
 import fusednorm
 import helpers
+import interpreter
 from fusednorm.ops.cache import forget_plans
 
 settings.register_profile(
@@ -22,37 +26,48 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session")
-def faithful_interpreter():
-    """The interpreter truncates to bfloat16 and misreads its subnormals; a GPU does neither."""
-    from triton.runtime import interpreter
-
-    convert = interpreter._convert_float
-
-    def convert_exactly(data, source, target, mode):
-        if source.is_fp32() and target.is_bf16():
-            return torch.from_numpy(np.array(data, np.float32)).bfloat16().view(torch.uint16).numpy()
-        if source.is_bf16() and target.is_fp32():
-            return data.astype(np.uint32) << 16
-        return convert(data, source, target, mode)
-
-    call = interpreter.InterpretedFunction.__call__
-
-    def call_quickly(function, *args, **kwargs):
-        # Every call of a device function patches triton.language again, which is most of the run time.
-        ours = function.fn.__module__.startswith("fusednorm")
-        return function.rewrite()(*args, **kwargs) if ours else call(function, *args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter, "_convert_float", convert_exactly)
-        patch.setattr(interpreter.InterpretedFunction, "__call__", call_quickly)
-        yield
+KERNEL_TESTS = ("accuracy", "autograd", "channel_norms", "edges", "moments", "operands", "range", "row_norms")
 
 
-def _serve(name, request, monkeypatch):
+def _covering_every_pair(items):
+    """A few of these tests, in which any two parameters still meet in all their values."""
+    pairs = {
+        item: set(
+            itertools.combinations(sorted((name, repr(value)) for name, value in item.callspec.params.items()), 2)
+        )
+        for item in items
+    }
+    missing = set().union(*pairs.values())
+    while missing:
+        yield (best := max(pairs, key=lambda item: len(pairs[item] & missing)))
+        missing -= pairs[best]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if torch.cuda.is_available():
+        return
+    grids = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("pairwise") and item.get_closest_marker("gpu"):
+            grids[item.function].append(item)
+    dropped = {item for grid in grids.values() for item in set(grid) - set(_covering_every_pair(grid))}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+    if os.environ.get("PYTEST_XDIST_WORKER_COUNT") == "2":
+        # One worker fills the cache of CPU kernels while the other interprets; else both would compile the same ones.
+        first = {
+            i for i in items if i.path.stem.removeprefix("test_") in KERNEL_TESTS and not i.get_closest_marker("gpu")
+        }
+        for item in first:
+            item.add_marker(pytest.mark.xdist_group("cpu kernels"))
+        items.sort(key=lambda item: (item not in first, not item.get_closest_marker("gpu")))
+
+
+def _serve(name, monkeypatch):
     if name == "triton":
         pytest.importorskip("triton")
-        request.getfixturevalue("faithful_interpreter")
+        interpreter.prepare()
     helpers.watch_primitives(name)
     on_gpu = name == "triton" and torch.cuda.is_available()
     monkeypatch.setattr(helpers, "DEVICE", "cuda" if on_gpu else "cpu")
@@ -64,17 +79,17 @@ def _serve(name, request, monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):
-    yield from _serve(request.param, request, monkeypatch)
+    yield from _serve(request.param, monkeypatch)
 
 
 @pytest.fixture
-def cpu(request, monkeypatch):
-    yield from _serve("cpu", request, monkeypatch)
+def cpu(monkeypatch):
+    yield from _serve("cpu", monkeypatch)
 
 
 @pytest.fixture
-def triton(request, monkeypatch):
-    yield from _serve("triton", request, monkeypatch)
+def triton(monkeypatch):
+    yield from _serve("triton", monkeypatch)
 
 
 @pytest.fixture
@@ -100,3 +115,19 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def teams(monkeypatch):
+    """For each job that went to OpenMP, how many threads came to look for work, up to the four that visit a share."""
+    from fusednorm.kernels.cpu import launch, team
+
+    visitors, parallel = [], launch._parallel
+
+    def counted(function, job, threads, flags):
+        parallel(function, job, threads, flags)
+        # Each visitor's last claim of the first share finds it used up.
+        visitors.append(ctypes.c_int64.from_address(int.from_bytes(job[:8], sys.byteorder)).value - team.CHUNKS)
+
+    monkeypatch.setattr(launch, "_parallel", counted)
+    return visitors

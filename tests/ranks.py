@@ -13,6 +13,7 @@ from torch import nn
 
 import fusednorm
 import helpers
+import interpreter
 from helpers import BF16, F64, assert_near, channels_last, on_kernels, randn
 
 CHECKS = {}
@@ -186,6 +187,8 @@ def run_rank(rank, backend, folder):
         torch.cuda.set_device(rank)
     store = f"file://{folder}/store"
     dist.init_process_group("nccl" if use_nccl else "gloo", store, timedelta(seconds=240), 2, rank)
+    if backend == "triton":
+        interpreter.prepare()
     helpers.watch_primitives(backend)
     outcomes = {}
     for name, function in CHECKS.items():

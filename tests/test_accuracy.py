@@ -7,7 +7,18 @@ import fusednorm
 import helpers
 from cases import CASES, PLAIN
 from fusednorm import functional as fn
-from helpers import BF16, F16, affine, as_tuple, assert_near, assert_parity, channels_last, exact_row_norm, randn
+from helpers import (
+    BF16,
+    F16,
+    affine,
+    as_tuple,
+    assert_near,
+    assert_parity,
+    channels_last,
+    exact_row_norm,
+    on_kernels,
+    randn,
+)
 
 OFFSETS = [0, 1e2, 1e4, 1e6]
 
@@ -15,6 +26,7 @@ OFFSETS = [0, 1e2, 1e4, 1e6]
 @pytest.mark.parametrize("offset", OFFSETS)
 @pytest.mark.parametrize("name", [*PLAIN, "batch_norm_gelu", "group_norm_silu"])
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+@pytest.mark.pairwise
 def test_error_does_not_grow_with_the_offset(backend, offset, name, arrange):
     x, *rest = CASES[name].inputs((12, 4, 2, 75), offset=offset)
     assert_parity(CASES[name].fused, CASES[name].exact, arrange(x), *rest)
@@ -23,6 +35,7 @@ def test_error_does_not_grow_with_the_offset(backend, offset, name, arrange):
 @pytest.mark.parametrize("offset", [0, 1e6])
 @pytest.mark.parametrize("name", ["var_mean", "layer_norm", "batch_norm", "group_norm"])
 @pytest.mark.parametrize("long_axis", ["samples", "planes", "both"])
+@pytest.mark.pairwise
 def test_on_streamed_rows_and_split_reductions(backend, small_triton_tiles, offset, name, long_axis):
     shapes = {"cpu": [(70_000, 24), (2, 2, 300_000), (40, 2, 9000)], "triton": [(12, 200), (2, 2, 1500), (5, 2, 300)]}
     shape = shapes[backend][["samples", "planes", "both"].index(long_axis)]
@@ -44,7 +57,8 @@ def test_ten_million_values_a_channel(backend, offset, shape):
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "batch_norm", "batch_norm_add_relu", "group_norm_silu"])
 def test_half_results_are_the_nearest_value(backend, dtype, name):
     inputs = CASES[name].inputs((8, 4, 100), dtype, offset=2)
-    y, want = CASES[name].fused(*inputs), CASES[name].exact(*(x.double() for x in inputs))
+    with on_kernels():
+        y, want = CASES[name].fused(*inputs), CASES[name].exact(*(x.double() for x in inputs))
     assert (y != want.to(dtype)).float().mean() < 0.004  # float32's own error moves a few near-ties
 
 
@@ -62,8 +76,10 @@ def test_parameter_gradients_of_many_half_rows_are_summed_in_float32(backend):
 
 def all_results(case, inputs):
     leaves = [x.detach().requires_grad_() for x in inputs]
-    outputs = as_tuple(case.fused(*leaves))
-    return [*outputs, *torch.autograd.grad(outputs, leaves, [y.detach() + 1 for y in outputs])]
+    with on_kernels():
+        outputs = as_tuple(case.fused(*leaves))
+    with on_kernels():
+        return [*outputs, *torch.autograd.grad(outputs, leaves, [y.detach() + 1 for y in outputs])]
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -74,10 +90,11 @@ def test_every_run_gives_the_same_bits(backend, name):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("shape", [(50, 24, 130), (900, 70), (2, 2, 20_000), (6, 700, 20)], ids=str)
-def test_any_number_of_threads_gives_the_same_bits(cpu, threads, name, shape):
+def test_any_number_of_threads_gives_the_same_bits(cpu, threads, teams, name, shape):
     inputs, results = CASES[name].inputs(shape), []
     for count in 1, 2, 5:
         threads(count)
         results.append(all_results(CASES[name], inputs))
-        assert torch.get_num_threads() == count
+        assert set(teams) == (set() if count == 1 else {min(count, 4)})
+        teams.clear()
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])

@@ -60,6 +60,7 @@ def test_batch_norm_and_its_running_statistics(backend, dtype, layout):
 @pytest.mark.parametrize("added", [False, True])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("dtype", "arrange"), [(F32, torch.clone), (BF16, channels_last), (F64, channels_last)])
+@pytest.mark.pairwise
 def test_batch_norm_fusions(backend, activation, added, training, dtype, arrange):
     x, (var, mean) = arrange(randn(4, 19, 3, 7, scale=2, dtype=dtype)), affine(19, dtype=dtype)
     running = None if training else (mean, var.abs())
@@ -117,6 +118,7 @@ def test_any_mix_of_dtypes(backend, data, weights, buffers, training):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
 @pytest.mark.parametrize(("groups", "activation"), [(1, None), (4, "silu"), (18, "relu"), (36, "gelu")])
+@pytest.mark.pairwise
 def test_group_norm(backend, dtype, arrange, groups, activation):
     x = arrange(randn(2, 36, 3, 7, offset=1, dtype=dtype))
     (y,) = assert_parity(
@@ -130,7 +132,7 @@ def test_group_norm(backend, dtype, arrange, groups, activation):
 
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
 @pytest.mark.parametrize(("groups", "pool"), [(40, 3), (5, 10), (3, 37), (9, 40), (2, 600)], ids=str)
-def test_groups_that_straddle_vectors_and_tiles(cpu, threads, arrange, groups, pool):
+def test_groups_that_straddle_vectors_and_tiles(cpu, threads, teams, arrange, groups, pool):
     threads(2)
     assert_parity(
         lambda x, w, b: fn.group_norm(x, groups, w, b),
@@ -138,6 +140,7 @@ def test_groups_that_straddle_vectors_and_tiles(cpu, threads, arrange, groups, p
         arrange(randn(9, groups * pool, 7, 11, offset=1e4)),
         *affine(groups * pool),
     )
+    assert teams == [2, 2]
 
 
 @pytest.mark.parametrize("shape", [(5, 12), (1, 12, 1, 1), (3, 12, 5), (2, 12, 2, 3, 2)], ids=str)

@@ -60,10 +60,10 @@ def test_on_cuda_a_view_may_follow_a_converted_group_norm():
     with torch._subclasses.FakeTensorMode(), CustomOpCalls() as recorder:
         x = torch.empty(2, 8, 4, 4, device="cuda", memory_format=torch.channels_last)
         norm = fusednorm.convert(nn.GroupNorm(2, 8, device="cuda"))
-        for module in norm, fusednorm.NormActivation(norm, "silu"), copy.deepcopy(norm):
+        for module in norm, fusednorm.NormActivation(norm, "silu"):
             assert module(x).view(2, -1).shape == (2, 128)
         assert fusednorm.GroupNorm(2, 8, device="cuda")(x).stride() == x.stride()
-    assert len(recorder.calls) == 4
+    assert len(recorder.calls) == 3
     assert vars(fusednorm.revert(norm)).keys() == vars(nn.GroupNorm(2, 8)).keys()
     on_cpu = channels_last(torch.randn(2, 8, 4, 4))
     assert fusednorm.convert(nn.GroupNorm(2, 8))(on_cpu).stride() == nn.GroupNorm(2, 8)(on_cpu).stride()

@@ -7,8 +7,13 @@ import torch
 import ranks
 from helpers import run_python
 
+BACKENDS = [
+    pytest.param("cpu", marks=pytest.mark.xdist_group("cpu ranks")),
+    pytest.param("triton", marks=[pytest.mark.gpu, pytest.mark.xdist_group("triton ranks")]),
+]
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+
+@pytest.fixture(scope="module", params=BACKENDS)
 def outcomes(request, tmp_path_factory):
     """Starts two processes once for all checks: on NCCL with two GPUs, else on gloo."""
     if request.param == "triton":
@@ -22,7 +27,6 @@ def outcomes(request, tmp_path_factory):
     return [json.loads(path.read_text()) for path in folder.glob("?.json")], done.stderr[-3000:]
 
 
-@pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("name", ranks.CHECKS)
 def test_two_ranks_match_one_process(outcomes, name):
     by_rank, stderr = outcomes

@@ -87,7 +87,8 @@ def test_no_samples(backend, name):
 def test_a_non_finite_value_spoils_only_its_own_statistic(backend, name, value):
     x, *rest = CASES[name].inputs()
     x[0, 0, 0] = x[2, 3, 4] = value
-    assert_near(CASES[name].fused(x, *rest), CASES[name].exact(x.double(), *rest))
+    with on_kernels():
+        assert_near(CASES[name].fused(x, *rest), CASES[name].exact(x.double(), *rest))
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "batch_norm", "group_norm"])
@@ -181,13 +182,14 @@ def test_autocast_gives_torchs_dtype_and_saves_no_upcast_copy(backend, name, dty
 def test_cuda_autocast_on_fake_tensors(name):
     pytest.importorskip("triton")
     was_enabled = torch.is_autocast_enabled("cuda")
-    with FakeTensorMode():
+    with FakeTensorMode(), helpers.CustomOpCalls() as recorder:
         x, weight = torch.empty(3, 4, 4, dtype=BF16, device="cuda"), torch.empty(4, device="cuda")
         torch.set_autocast_enabled("cuda", True)  # the context manager refuses without a GPU
         try:
             assert AUTOCAST_CALLS[name](fn, x, weight).dtype == AUTOCAST_CALLS[name](F, x, weight).dtype
         finally:
             torch.set_autocast_enabled("cuda", was_enabled)
+    assert recorder.calls, "torch's operator would trivially agree with itself"
 
 
 @pytest.mark.parametrize("name", PLAIN)

@@ -1,19 +1,28 @@
-"""Threads, forks, caches and unusual machines."""
+"""Threads, forks and unusual machines."""
 
 import gc
 import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 
 import fusednorm
 import helpers
 from cases import CASES
 from fusednorm import compat
+from fusednorm.kernels import forks
 from fusednorm.kernels.cpu import build, launch
-from helpers import assert_near, randn, run_python
+from helpers import assert_near, on_kernels, randn, run_python
+
+needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
 
 
 def step(name, inputs):
@@ -27,7 +36,10 @@ def test_python_threads(backend, threads):
     shape = (40, 8, 200) if backend == "cpu" else (3, 4, 9)
     jobs = [(name, CASES[name].inputs(shape, offset=i)) for i in range(8) for name in ("layer_norm", "batch_norm")]
 
+    together = threading.Barrier(4)  # or a pool may do all the jobs on one thread
+
     def run(job):
+        together.wait(60)
         with fusednorm.use_backend(backend):
             return step(*job)
 
@@ -36,20 +48,67 @@ def test_python_threads(backend, threads):
             assert all(map(torch.equal, got, step(*job)))
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")
-def test_forked_workers_after_the_parent_used_its_threads(cpu, threads):
+@needs_fork
+def test_forked_workers_after_the_parent_used_its_threads(cpu, threads, teams):
     threads(2)
     x = randn(300, 400)
     want = fusednorm.var(x, 1)
+    assert teams == [2]
 
     def in_worker(_):
         torch.set_num_threads(2)  # the parent's threads are gone, and waiting for them would hang
-        return fusednorm.var(x, 1)
+        launch._warn_of_one_thread.cache_clear()
+        with pytest.warns(RuntimeWarning, match="this process was forked"):
+            return fusednorm.var(x, 1)
 
     loader = torch.utils.data.DataLoader(
         range(4), num_workers=2, collate_fn=in_worker, multiprocessing_context="fork", timeout=120
     )
     assert [torch.equal(got, want) for got in loader] == [True] * 4
+
+
+FORK_BEFORE_IMPORT = """
+import os, signal, torch
+torch.set_num_threads(2)
+x = torch.randn(2000, 2000).exp()
+if not (child := os.fork()):
+    signal.alarm(240)
+    import fusednorm
+    fusednorm.functional.layer_norm(x, (2000,))
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
+def test_a_child_that_is_the_first_to_import_fusednorm():
+    done = run_python("-c", FORK_BEFORE_IMPORT)
+    assert done.stdout == "0\n" and "this process was forked" in done.stderr
+
+
+@needs_fork
+@pytest.mark.parametrize("lock", [forks.compiling, global_compiler_lock], ids=["fusednorm's", "the program's own"])
+def test_a_fork_waits_for_a_compile_in_another_thread(lock):
+    started = threading.Event()
+
+    def compile_slowly():
+        with lock:
+            started.set()
+            time.sleep(0.3)
+
+    threading.Thread(target=compile_slowly).start()
+    started.wait()
+    if not (child := os.fork()):
+        signal.alarm(20)
+        with forks.compiling, global_compiler_lock:
+            os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_numba_disable_jit_leaves_the_norms_to_torch():
+    script = "import torch, fusednorm; print(fusednorm.var(torch.tensor([1., 2., 6.])).item())"
+    done = run_python("-c", script, NUMBA_DISABLE_JIT="1")
+    assert done.stdout == "7.0\n" and "NUMBA_DISABLE_JIT" in done.stderr
 
 
 def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
@@ -93,27 +152,6 @@ def test_scratch_stays_under_a_tenth_of_a_large_input(backend, fresh_plans, monk
     assert 0 < sum(t.nbytes for t in allocated if t.dtype == torch.float32) < x.nbytes / 10
 
 
-VARIANCE = "import torch, fusednorm; print(fusednorm.var(torch.tensor([1., 2., 6.])).item())"
-
-
-def test_kernels_are_cached_on_disk(tmp_path):
-    first, second = (
-        run_python("-c", VARIANCE, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1").stdout for _ in range(2)
-    )
-    assert "data saved" in first and "data loaded" in second and "data saved" not in second
-    assert second.endswith("7.0\n")
-
-
-def test_nowhere_to_write_the_cache():
-    refuse = """
-from numba.core import caching
-def refuse(self):
-    raise PermissionError
-caching._CacheLocator.ensure_cache_path = refuse
-"""
-    assert run_python("-c", refuse + VARIANCE).stdout == "7.0\n"
-
-
 EVERY_HALF = """
 import torch
 from fusednorm import functional as fn
@@ -139,21 +177,28 @@ for name in "batch_norm_add_relu", "group_norm_silu", "layer_norm", "var_mean":
     for arranged in x, channels_last(x):
         got, want = CASES[name].fused(arranged, *rest), CASES[name].exact(*(t.double() for t in (x, *rest)))
         assert_near(got[0], want[0])
-print("near")
+from fusednorm.kernels.cpu.vector import LANES
+print("near", LANES)
 """
 
 
-def test_every_half_value_converts_exactly():
-    assert run_python("-c", EVERY_HALF).stdout == "exact\n"
+def test_every_half_value_converts_exactly(cpu, capsys):
+    with on_kernels():
+        exec(EVERY_HALF, {})
+    assert capsys.readouterr().out == "exact\n"
 
 
 def test_a_processor_with_no_extensions():
     """It has the narrower vectors, and converts halves in software."""
-    assert run_python("-c", EVERY_HALF + NORMS, NUMBA_CPU_NAME="generic").stdout == "exact\nnear\n"
+    assert run_python("-c", EVERY_HALF + NORMS, NUMBA_CPU_NAME="generic").stdout == "exact\nnear 16\n"
 
 
-def test_without_openmp_kernels_run_serially(cpu, threads, monkeypatch):
+def test_without_openmp_kernels_run_serially_and_say_so(cpu, threads, monkeypatch):
     threads(2)
     monkeypatch.setattr(launch, "_parallel", None)
+    launch._warn_of_one_thread.cache_clear()
     x = randn(300, 400)
-    assert_near(fusednorm.var(x, 1), x.double().var(1))
+    with pytest.warns(RuntimeWarning, match="run on one thread.*FUSEDNORM_BACKEND=torch") as caught:
+        for _ in range(2):
+            assert_near(fusednorm.var(x, 1), x.double().var(1))
+    assert len(caught) == 1

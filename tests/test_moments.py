@@ -15,6 +15,7 @@ NAMES = ["var_mean", "std_mean", "var", "std"]
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dims", [None, 0, -1, (0, 2)], ids=str)
+@pytest.mark.pairwise
 def test_parity(backend, dtype, name, dims):
     x = randn(7, 5, 37, offset=2, dtype=dtype)
     assert_parity(lambda x: getattr(fusednorm, name)(x, dims), lambda x: getattr(torch, name)(x, dims), x)

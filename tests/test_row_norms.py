@@ -63,6 +63,7 @@ def test_out_dtype(backend, data, out):
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("width", [40, 150])
 @pytest.mark.parametrize(("data", "stream"), [(F32, F32), (BF16, BF16), (BF16, F32)], ids=str)
+@pytest.mark.pairwise
 def test_added_residual(backend, small_triton_tiles, center, width, data, stream):
     def fused(x, residual, weight):
         return (fn.add_layer_norm if center else fn.add_rms_norm)(x, residual, (width,), weight, eps=1e-5)

@@ -212,7 +212,9 @@ def test_checkpointing_updates_statistics_twice_as_in_torch(backend, reentrant):
     for space in fusednorm, nn:
         model = nn.Sequential(space.BatchNorm2d(4), space.LayerNorm(5), nn.Tanh()).to(helpers.DEVICE)
         x = image().requires_grad_()
-        (checkpoint(model, x, use_reentrant=reentrant) * image(seed=1)).sum().backward()
+        with primitive_calls() as calls:
+            (checkpoint(model, x, use_reentrant=reentrant) * image(seed=1)).sum().backward()
+        assert calls.count("channels_forward") == 2 * (space is fusednorm)
         results.append([x.grad, *model.buffers()])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     assert results[0][-1] == 2

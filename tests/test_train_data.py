@@ -121,7 +121,7 @@ def test_cifar10_downloads_from_a_local_stand_in(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "CIFAR_URL", (tmp_path / "cifar.tar.gz").as_uri())
     arguments = [*SHORT, "data=cifar10", f"data.path={tmp_path}/data"]
     assert "download failed" in call("train", *arguments, f"hydra.run.dir={tmp_path}/run")
-    shutil.make_archive(tmp_path / "cifar", "gztar", folder.parent)
+    shutil.make_archive(tmp_path / "cifar", "gztar", folder.parent, folder.name)
     assert run("train", tmp_path / "run", *arguments)["verdict"]["passed"]
     images.CIFAR_MD5["test_batch"] = "another"
     assert "is damaged" in call("train", *arguments, f"hydra.run.dir={tmp_path}/run")

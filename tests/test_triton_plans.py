@@ -5,6 +5,11 @@ from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton import occupancy, plans
 
 
+@pytest.fixture(autouse=True)
+def on_an_h100(monkeypatch):
+    monkeypatch.setattr(occupancy, "gpu", lambda device: occupancy.H100)
+
+
 def test_batch_size_is_in_no_constant():
     for planner in (
         lambda n: plans.rows_forward_tiling(n, 768),
