@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fusednorm import compat, functional
+from fusednorm.kernels.contracts import Activation
 from fusednorm.modules import run_batch_norm
 
 Adapter = Callable[..., Any]
@@ -35,7 +36,7 @@ def _timm_batch_norm_act(module: Any, x: Tensor) -> Tensor:
     name = _ACTIVATION_NAMES.get(type(act)) if getattr(act, "approximate", "none") == "none" else None
     if name is None or type(drop) is not nn.Identity or compat.has_hooks(act) or compat.has_hooks(drop):
         return act(drop(run_batch_norm(module, x)))
-    return run_batch_norm(module, x, name)
+    return run_batch_norm(module, x, Activation(name))
 
 
 _BY_NAME: dict[str, Adapter] = {"timm.layers.norm_act.BatchNormAct2d": _timm_batch_norm_act} | {

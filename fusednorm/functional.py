@@ -98,9 +98,10 @@ def batch_norm(
     *,
     activation: str | None = None,
     residual: Tensor | None = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
-    """`activation(batch_norm(input) + residual)`, with "relu", "silu" or "gelu"; otherwise as torch's."""
-    options = (training, momentum, eps, activation, None)
+    """`activation(batch_norm(input) + residual)`; otherwise as torch's."""
+    options = (training, momentum, eps, activation, negative_slope, None)
     y, _ = _batch_norm(options, input, residual, weight, bias, running_mean, running_var, None)
     return y
 
@@ -114,10 +115,11 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
-    """`activation(group_norm(input))`, with "relu", "silu" or "gelu"; otherwise as torch's."""
+    """`activation(group_norm(input))`; otherwise as torch's."""
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
-    y, _ = _group_norm((num_groups, eps, activation), input, weight, bias)
+    y, _ = _group_norm((num_groups, eps, activation, negative_slope), input, weight, bias)
     return y
 
 

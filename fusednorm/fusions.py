@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusednorm import compat
+from fusednorm.kernels.contracts import Activation
 from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
 from fusednorm.ops import checks
 from fusednorm.ops.checks import FLOATS
@@ -26,10 +27,13 @@ def _can_fuse(x: object, residual: object) -> bool:
 class NormActivation(nn.Module):
     """`activation(norm(input) + residual)`, fused when `norm` is fusednorm's BatchNorm or GroupNorm."""
 
-    def __init__(self, norm: nn.Module, activation: str | None = "relu") -> None:
-        checks.activation("NormActivation", activation)
+    __constants__ = ["negative_slope"]  # noqa: RUF012
+    negative_slope = 0.01
+
+    def __init__(self, norm: nn.Module, activation: str | None = "relu", *, negative_slope: float = 0.01) -> None:
+        checks.activation("NormActivation", activation, negative_slope)
         super().__init__()
-        self.norm, self.activation = norm, activation
+        self.norm, self.activation, self.negative_slope = norm, activation, negative_slope
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
@@ -38,18 +42,28 @@ class NormActivation(nn.Module):
                 return compat.fx_call(self, input, residual)
             if isinstance(input, Tensor) and not compat.has_hooks(norm):
                 if type(norm) in _BATCH_NORMS and (residual is None or _can_fuse(input, residual)):
-                    return norm._activated(input, self.activation, residual)  # type: ignore[operator]
+                    return norm._activated(input, Activation(self.activation, self.negative_slope), residual)  # type: ignore[operator]
                 if type(norm) is GroupNorm and residual is None:
-                    return norm._activated(input, self.activation)
+                    return norm._activated(input, Activation(self.activation, self.negative_slope))
         y = self.norm(input)
         if residual is not None:
             y = y + residual
-        if self.activation is None:
+        name = self.activation
+        if name is None:
             return y
-        return F.relu(y) if self.activation == "relu" else F.silu(y) if self.activation == "silu" else F.gelu(y)
+        # Spelled out, since TorchScript has no table of functions.
+        if name == "relu" or name == "relu6":
+            return F.relu(y) if name == "relu" else F.relu6(y)
+        if name == "gelu" or name == "gelu_tanh":
+            return F.gelu(y, approximate="none" if name == "gelu" else "tanh")
+        if name == "leaky_relu":
+            return F.leaky_relu(y, self.negative_slope)
+        return F.silu(y) if name == "silu" else F.hardswish(y) if name == "hardswish" else torch.sigmoid(y)
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}"
+        return f"activation={self.activation!r}" + f", negative_slope={self.negative_slope}" * (
+            self.activation == "leaky_relu"
+        )
 
 
 class AddNorm(nn.Module):

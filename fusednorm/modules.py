@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusednorm import compat, functional
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.batch_norm import batch_norm
 
@@ -112,17 +113,26 @@ class GroupNorm(nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, None)
+            return (
+                compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, NO_ACTIVATION)
+            )
         return self._torch_forward(input)
 
-    def _activated(self, x: Tensor, activation: str | None) -> Tensor:
+    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
         if self._contiguous_on_cuda and isinstance(x, Tensor) and x.is_cuda:
             x = x.contiguous()
-        return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, activation=activation)
+        name, slope = activation
+        return functional.group_norm(
+            x, self.num_groups, self.weight, self.bias, self.eps, activation=name, negative_slope=slope
+        )
 
 
 def run_batch_norm(
-    module: Any, x: Tensor, activation: str | None = None, residual: Tensor | None = None, ranks: str | None = None
+    module: Any,
+    x: Tensor,
+    activation: Activation = NO_ACTIVATION,
+    residual: Tensor | None = None,
+    ranks: str | None = None,
 ) -> Tensor:
     """Run any of torch's BatchNorm modules, by torch's rules for its buffers."""
     mean, var, momentum, training = module.running_mean, module.running_var, module.momentum, module.training
@@ -132,7 +142,7 @@ def run_batch_norm(
     if momentum is None and counter is None:
         momentum = 0.0
     training = training or (mean is None and var is None)
-    options = (training, momentum, module.eps, activation, ranks)
+    options = (training, momentum, module.eps, *activation, ranks)
     y, _ = batch_norm(options, x, residual, module.weight, module.bias, mean, var, counter)
     return y
 
@@ -144,10 +154,12 @@ class FusedBatchNorm(compat.BatchNormBase):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, None)
+            return (
+                compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, NO_ACTIVATION)
+            )
         return self._torch_forward(input)
 
-    def _activated(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
+    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
         return run_batch_norm(self, x, activation, residual)
 
@@ -211,7 +223,7 @@ class SyncBatchNorm(FusedBatchNorm):
             raise RuntimeError("a scripted SyncBatchNorm cannot synchronise, so it cannot train")
         return self._local_forward(input)
 
-    def _activated(self, x: Tensor, activation: str | None, residual: Tensor | None = None) -> Tensor:
+    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
         ranks = distributed.ranks_to_sync(self.process_group) if self.training else None
         return run_batch_norm(self, x, activation, residual, ranks)

@@ -18,7 +18,9 @@ F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float6
 DTYPES = [F32, BF16, F16, F64]
 # Largest error over largest value. Half types get one rounding to nearest, and no second.
 TOLERANCE = {F64: 1e-12, F32: 2e-6, F16: 2**-11 + 2e-6, BF16: 2**-8 + 2e-6}
-ACTIVATE = {None: lambda z: z, "relu": F.relu, "silu": F.silu, "gelu": F.gelu}
+ACTIVATE = {None: lambda z: z, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")} | {
+    name: getattr(F, name) for name in ("relu", "silu", "gelu", "relu6", "leaky_relu", "hardswish", "sigmoid")
+}
 PRIMITIVES = ["rows_forward", "rows_backward", "moments", "merge", "channels_forward", "channels_backward"]
 DEVICE = "cpu"
 _watchers = []

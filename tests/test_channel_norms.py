@@ -82,7 +82,36 @@ def test_short_odd_planes_that_share_aligned_loads(backend, small_triton_tiles, 
     assert fusednorm.var(x, (0, 2)).isnan().tolist() == [channel == 3 for channel in range(8)]
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
+@pytest.mark.parametrize("activation", ["gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid"])
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_more_activations_and_their_derivatives(backend, activation, dtype):
+    options = {"negative_slope": 0.3} if activation == "leaky_relu" else {}
+    x, residual, (weight, bias) = (
+        randn(4, 5, 21, dtype=dtype),
+        randn(4, 5, 21, seed=1, dtype=dtype),
+        affine(5, dtype=dtype),
+    )
+
+    def fused(x, w, r):
+        return fn.batch_norm(x, None, None, w, bias, True, activation=activation, residual=r, **options)
+
+    def exact(x, w, r):
+        return helpers.ACTIVATE[activation](exact_channel_norm(x, w, bias, r), **options)
+
+    assert_parity(fused, exact, x, 4 * weight, residual)
+    x.requires_grad_()
+    slopes = (torch.autograd.grad(f(x, 4 * weight, residual), x, residual, create_graph=True) for f in (fused, exact))
+    assert_near(*(dx for (dx,) in slopes))
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu", "hardswish"])
+def test_slopes_at_the_kinks_are_torchs(backend, activation):
+    z = torch.tensor([[-3.0], [0.0], [3.0], [6.0]], device=helpers.DEVICE)
+    running = z.new_zeros(1), z.new_ones(1)
+    assert_parity(lambda z: fn.batch_norm(z, *running, eps=0.0, activation=activation), helpers.ACTIVATE[activation], z)
+
+
+@pytest.mark.parametrize("activation", [name for name in helpers.ACTIVATE if name])
 def test_activations_over_their_whole_range(backend, activation):
     z = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e30, 1e30, torch.nan])]).to(helpers.DEVICE)
     with on_kernels():

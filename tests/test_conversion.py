@@ -146,7 +146,8 @@ def test_eager_quantisation_fuses_after_revert():
     assert type(torch.ao.quantization.fuse_modules(model, [["0", "1", "2"]])[0]).__name__ == "ConvReLU2d"
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "silu", "gelu"])
+@pytest.mark.pairwise
+@pytest.mark.parametrize("activation", helpers.ACTIVATE)
 @pytest.mark.parametrize(
     "make", [lambda s: s.BatchNorm2d(4), lambda s: s.SyncBatchNorm(4), lambda s: s.GroupNorm(2, 4)]
 )

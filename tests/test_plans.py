@@ -115,6 +115,7 @@ LAYERS = [
     "kernels.triton",
     "kernels",
     "ops.checks",
+    "ops.activations",
     "ops.distributed",
     "ops.reference",
     "ops.native",

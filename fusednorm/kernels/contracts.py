@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fusednorm.kernels.layout import ChannelView
 
-ACTIVATIONS = (None, "relu", "silu", "gelu")
+ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid")
 STATE_PLANES = 5
 COUNT, HI, LO, M2, SCALE = range(STATE_PLANES)
 # A scale is 1 unless the squares left float32's range. These two bring any finite deviations back into it.
@@ -29,6 +29,14 @@ MOST_SQUARES = 2.0**120  # of their sum
 LEAST_VARIANCE = 2.0**-100  # with eps added
 
 Launch = Callable[..., None]
+
+
+class Activation(NamedTuple):
+    name: str | None = None
+    negative_slope: float = 0.0  # of "leaky_relu"
+
+
+NO_ACTIVATION = Activation()
 
 
 class Gradients(NamedTuple):
@@ -102,7 +110,7 @@ class ChannelNorm(NamedTuple):
     view: ChannelView
     source: Source
     eps: float = 0.0
-    activation: str | None = None
+    activation: Activation = NO_ACTIVATION
     momentum: float = 0.0
 
     @property
@@ -138,7 +146,9 @@ def holds_gated_gradient(norm: ChannelNorm, given: ChannelBackwardOperands, dres
     """Whether `dresidual` will hold dy behind the activation, unrounded. Making dx from it then saves a pass."""
     if dresidual is None:
         return False
-    return dresidual.dtype == given.stats.dtype or (norm.activation == "relu" and dresidual.dtype == given.dy.dtype)
+    return dresidual.dtype == given.stats.dtype or (
+        norm.activation.name in ("relu", "relu6") and dresidual.dtype == given.dy.dtype
+    )
 
 
 def needs_gradient_sums(norm: ChannelNorm, wanted: Gradients) -> bool:

@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE, ChannelOperands
+from fusednorm.kernels.contracts import Activation, ChannelOperands
 from fusednorm.ops import channels, checks, dispatch, native, reference
+from fusednorm.ops.activations import activate
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.channels import ChannelSpec
 from fusednorm.ops.dispatch import Path
 
 OP = "batch_norm"
-# training, momentum, eps, activation, ranks: as the caller gave them.
-Options = tuple[bool, float | None, float, str | None, str | None]
+# training, momentum, eps, activation, negative_slope, ranks: as the caller gave them.
+Options = tuple[bool, float | None, float, str | None, float, str | None]
 
 
-def _by_torch(options: Options) -> Run:
-    training, momentum, eps, activation, _ = options
+def _by_torch(options: Options, activation: Activation) -> Run:
+    training, momentum, eps, *_ = options
 
     def run(*operands: Any) -> Sequence[Any]:
         x, residual, weight, bias, running_mean, running_var, batches = operands
@@ -39,7 +40,7 @@ def _differentiably(spec: ChannelSpec) -> Run:
         if not spec.frozen and running_mean is not None:
             reference.update_running(batch.moments, running_mean, running_var, spec.momentum, batches)
         z = reference.channel_affine(batch.xhat, weight, bias, residual)
-        return reference.ACTIVATE[spec.activation](z).to(spec.out_dtype), None
+        return activate(z, spec.applied).to(spec.out_dtype), None
 
     return run
 
@@ -51,10 +52,7 @@ def _updating_afterwards(given: ChannelOperands, spec: ChannelSpec) -> Run:
     def run(*operands: Any) -> Sequence[Any]:
         x, residual, weight, bias, running_mean, running_var, batches = operands
         y, stats = norm(x, residual, weight, bias, None, None, None)
-        moments = reference.Moments(
-            stats[HI] + stats[LO], stats[M2] / stats[COUNT] / stats[SCALE] / stats[SCALE], stats[COUNT]
-        )
-        reference.update_running(moments, running_mean, running_var, spec.momentum, batches)
+        reference.update_running(channels.moments_in(stats), running_mean, running_var, spec.momentum, batches)
         return y, None
 
     return run
@@ -67,7 +65,7 @@ def _kernels_can_update(given: ChannelOperands) -> bool:
 
 
 def _check(options: Options, given: ChannelOperands) -> None:
-    training, _, eps, _, ranks = options
+    training, _, eps, _, _, ranks = options
     x, batches = given.x, given.batches
     if training and ranks is None:
         checks.several_values(OP, x, x.shape[1])
@@ -90,18 +88,18 @@ def _plan(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     running_mean: Tensor | None, running_var: Tensor | None, num_batches_tracked: Tensor | None,
 ) -> Run:  # fmt: skip
-    training, momentum, eps, activation, ranks = options
+    training, momentum, eps, name, negative_slope, ranks = options
     checks.tensors(
         OP, x, residual=residual, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
     )
-    checks.activation(OP, activation)
+    activation = checks.activation(OP, name, negative_slope)
     cumulative = momentum is None and num_batches_tracked is not None
     given = ChannelOperands(
         x, residual, weight, bias, running_mean, running_var, num_batches_tracked if cumulative else None
     )
     path, backend, _ = dispatch.route(OP, *given, collective=ranks is not None)
     if path is Path.TORCH and (ranks is None or x.is_meta):
-        return _counting(_by_torch(options), cumulative)
+        return _counting(_by_torch(options, activation), cumulative)
     if x.dim() < 2:
         raise (IndexError if training else RuntimeError)(
             f"{OP}: input must have at least 2 dimensions, but got {x.dim()}"
@@ -114,7 +112,8 @@ def _plan(
         op=OP,
         groups=0,
         eps=checks.epsilon(OP, eps),
-        activation=activation,
+        activation=activation.name,
+        negative_slope=activation.negative_slope,
         out_dtype=x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype),
         backend=backend,
         frozen=not training,

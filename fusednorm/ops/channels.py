@@ -9,9 +9,13 @@ from torch import Tensor
 
 from fusednorm import kernels
 from fusednorm.kernels.contracts import (
+    COUNT,
     HI,
+    LO,
     M2,
+    SCALE,
     STATE_PLANES,
+    Activation,
     ChannelBackwardOperands,
     ChannelNorm,
     ChannelOperands,
@@ -33,11 +37,16 @@ class ChannelSpec(NamedTuple):
     groups: int  # 0 for BatchNorm
     eps: float
     activation: str | None
+    negative_slope: float
     out_dtype: torch.dtype
     backend: str
     frozen: bool = False  # normalise by the running statistics, and not by the input's
     momentum: float = 0.0
     ranks: str | None = None  # the process group that shares the statistics
+
+    @property
+    def applied(self) -> Activation:
+        return Activation(self.activation, self.negative_slope)
 
 
 def _new_like_input(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
@@ -53,7 +62,7 @@ def _stats_shape(x: Tensor, groups: int) -> tuple[int, int]:
 
 def _norm(x: Tensor, strides: Strides, spec: ChannelSpec) -> ChannelNorm:
     source = Source.RUNNING if spec.frozen else Source.BATCH
-    return ChannelNorm(norm_view(x.shape, strides, spec.groups), source, spec.eps, spec.activation, spec.momentum)
+    return ChannelNorm(norm_view(x.shape, strides, spec.groups), source, spec.eps, spec.applied, spec.momentum)
 
 
 def check_forward(op: str, given: ChannelOperands) -> None:
@@ -174,7 +183,7 @@ def _plan_backward(
         x, residual, weight, bias, stats, dy = operands
         frozen = (stats[HI], stats[M2]) if spec.frozen else None
         standardized = reference.standardize_channels(x, spec.groups, spec.eps, frozen, spec.ranks)
-        return wanted.only(*reference.channel_norm_backward(standardized, residual, weight, bias, spec.activation, dy))
+        return wanted.only(*reference.channel_norm_backward(standardized, residual, weight, bias, spec.applied, dy))
 
     if path is Path.REFERENCE:
         _check_backward(given, spec)
@@ -201,3 +210,9 @@ def gains_from_a_copy(path: Path, given: ChannelOperands, groups: int) -> bool:
     if path is not Path.KERNELS or x.is_contiguous() or not wants_grad(*given):
         return False
     return not has_strides(x, _new_like_input(x, groups, x.dtype).stride())
+
+
+def moments_in(stats: Tensor) -> reference.Moments:
+    return reference.Moments(
+        stats[HI] + stats[LO], stats[M2] / stats[COUNT] / stats[SCALE] / stats[SCALE], stats[COUNT]
+    )

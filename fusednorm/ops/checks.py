@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ACTIVATIONS
+from fusednorm.kernels.contracts import ACTIVATIONS, Activation
 from fusednorm.kernels.layout import accumulator
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -102,9 +102,10 @@ def epsilon(op: str, eps: object) -> float:
     return value
 
 
-def activation(op: str, name: object) -> None:
+def activation(op: str, name: str | None, negative_slope: object) -> Activation:
     if name not in ACTIVATIONS:
-        raise ValueError(f"{op}: activation must be 'relu', 'silu', 'gelu' or None, but got {name!r}")
+        raise ValueError(f"{op}: activation must be one of {', '.join(map(repr, ACTIVATIONS))}, but got {name!r}")
+    return Activation(name, number(op, "negative_slope", negative_slope) if name == "leaky_relu" else 0.0)
 
 
 def out_dtype(op: str, dtype: object) -> None:

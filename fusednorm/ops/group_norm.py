@@ -7,32 +7,30 @@ from torch import Tensor
 
 from fusednorm.kernels.contracts import ChannelOperands
 from fusednorm.ops import channels, checks, dispatch, native, reference
+from fusednorm.ops.activations import activate
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.dispatch import Path
 
-# num_groups, eps, activation: as the caller gave them.
-Options = tuple[int, float, str | None]
+# num_groups, eps, activation, negative_slope: as the caller gave them.
+Options = tuple[int, float, str | None, float]
 
 
 def _plan(options: Options, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Run:
-    op, (groups, eps, activation) = "group_norm", options
+    op, (groups, eps, name, negative_slope) = "group_norm", options
     checks.tensors(op, x, weight=weight, bias=bias)
-    checks.activation(op, activation)
+    activation = checks.activation(op, name, negative_slope)
     path, backend, _ = dispatch.route(op, x, weight, bias)
     if path is Path.TORCH:
         return lambda x, weight, bias: (native.group_norm(x, groups, weight, bias, eps, activation), None)
     given = ChannelOperands(x, None, weight, bias, None, None, None)
     checks.groups(x, groups)
     channels.check_forward(op, given)
-    spec = channels.ChannelSpec(
-        op, int(groups), checks.epsilon(op, eps), activation, native.autocast_dtype(x, x.dtype), backend
-    )
+    out_dtype = native.autocast_dtype(x, x.dtype)
+    spec = channels.ChannelSpec(op, int(groups), checks.epsilon(op, eps), *activation, out_dtype, backend)
 
     def differentiably(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Sequence[Any]:
         xhat = reference.standardize_channels(x, spec.groups, spec.eps, None, None).xhat
-        return reference.ACTIVATE[activation](reference.channel_affine(xhat, weight, bias, None)).to(
-            spec.out_dtype
-        ), None
+        return activate(reference.channel_affine(xhat, weight, bias, None), activation).to(out_dtype), None
 
     if path is Path.REFERENCE:
         return differentiably

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
+from fusednorm.kernels.contracts import Activation
 from fusednorm.kernels.layout import accumulator
-from fusednorm.ops.reference import ACTIVATE
+from fusednorm.ops.activations import activate
 
 
 def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -61,7 +62,7 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
-    activation: str | None,
+    activation: Activation,
     residual: Tensor | None,
 ) -> Tensor:
     mean, var = buffers
@@ -72,13 +73,13 @@ def batch_norm(
     for buffer, updated in zip(buffers, (mean, var), strict=True):
         if training and buffer is not None and updated is not None and updated is not buffer:
             buffer.copy_(updated)
-    return ACTIVATE[activation](y if residual is None else y + residual)
+    return activate(y if residual is None else y + residual, activation)
 
 
 def group_norm(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, activation: str | None
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, activation: Activation
 ) -> Tensor:
     if not _is_mixed(x, weight, bias):
-        return ACTIVATE[activation](F.group_norm(x, groups, weight, bias, eps))
+        return activate(F.group_norm(x, groups, weight, bias, eps), activation)
     wide = accumulator(x.dtype)
     return _as(group_norm(_as(x, wide), groups, _cast(weight, wide), _cast(bias, wide), eps, activation), x.dtype)

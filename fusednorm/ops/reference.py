@@ -9,15 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
+from fusednorm.kernels.contracts import Activation
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import distributed
-
-ACTIVATE: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda z: z,
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-}
+from fusednorm.ops.activations import through_activation
 
 
 class Moments(NamedTuple):
@@ -177,27 +172,19 @@ def channel_affine(xhat: Tensor, weight: Tensor | None, bias: Tensor | None, res
     return z if residual is None else z + residual.to(z.dtype)
 
 
-def _through_activation(dy: Tensor, z: Tensor, activation: str) -> Tensor:
-    if activation == "relu":
-        return dy.masked_fill(z <= 0, 0)
-    if activation == "silu":
-        return dy * z.sigmoid() * (1 + z * (1 - z.sigmoid()))
-    return dy * (torch.special.ndtr(z) + z * (-0.5 * z * z).exp() / math.sqrt(2 * math.pi))
-
-
 def channel_norm_backward(
     standardized: Standardized,
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    activation: str | None,
+    activation: Activation,
     dy: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dx, dresidual, dweight and dbias, in the precision of the accumulator."""
     xhat, pull_back, *_ = standardized
     g, dims = dy.to(xhat.dtype), (0, *range(2, dy.dim()))
-    if activation is not None:
-        g = _through_activation(g, channel_affine(xhat, weight, bias, residual), activation)
+    if activation.name is not None:
+        g = through_activation(g, channel_affine(xhat, weight, bias, residual), activation)
     return pull_back(channel_affine(g, weight, None, None)), g, (g * xhat).sum(dims), g.sum(dims)
 
 

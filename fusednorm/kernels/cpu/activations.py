@@ -18,12 +18,15 @@ from fusednorm.kernels.cpu.vector import (
     with_lane,
 )
 
-NONE, RELU, SILU, GELU = (ACTIVATIONS.index(name) for name in (None, "relu", "silu", "gelu"))
+NONE, RELU, SILU, GELU, GELU_TANH, RELU6, LEAKY_RELU, HARDSWISH, SIGMOID = range(len(ACTIVATIONS))
+NO_ACTIVATION = (NONE, 0.0)
 # Adding this leaves the nearest integer, plus float32's exponent bias, in the low bits.
 ROUNDER = 1.5 * 2**23 + 127
 # Minimax coefficients of (2**r - 1) / r for |r| <= 1/2: 2**r to within 9.2e-8 of itself.
 C1, C2, C3, C4, C5 = 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647291
 LOG2_E, SQRT_HALF, NORMAL_PEAK = 1 / math.log(2), math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
+TANH_GELU_LINEAR = 4 * NORMAL_PEAK
+TANH_GELU_CUBIC = 0.044715 * TANH_GELU_LINEAR
 
 
 @inlined
@@ -62,29 +65,54 @@ def _normal(z: Vector) -> tuple[Vector, Vector]:
     return where(z < 0, tail, 1 - tail), bell * NORMAL_PEAK
 
 
-@subroutine
-def _smooth(z: Vector, activation: int) -> Vector:
-    return _times_sigmoid(z, z) if activation == SILU else z * _normal(z)[0]
+@inlined
+def _tanh_gelu_argument(z: Vector) -> Vector:
+    """Of a sigmoid, since (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    return z * fma(z * z, TANH_GELU_CUBIC, TANH_GELU_LINEAR)
 
 
 @subroutine
-def _smooth_slope(z: Vector, activation: int) -> Vector:
-    if activation == SILU:
-        sigmoid = _times_sigmoid(full(z, 1), z)
-        return sigmoid * fma(z, 1 - sigmoid, 1)
-    distribution, density = _normal(z)
-    return fma(z, density, distribution)
+def _other(z: Vector, code: int, negative_slope: float) -> Vector:
+    if code == RELU6:
+        return where(z < 0, 0, where(z > 6, 6, z))
+    if code == LEAKY_RELU:
+        return where(z < 0, z * negative_slope, z)
+    if code == HARDSWISH:
+        return z * where(z < -3, 0, where(z > 3, 1, (z + 3) * (1 / 6)))
+    if code == GELU:
+        return z * _normal(z)[0]
+    return _times_sigmoid(full(z, 1) if code == SIGMOID else z, _tanh_gelu_argument(z) if code == GELU_TANH else z)
+
+
+@subroutine
+def _through_other(dy: Vector, z: Vector, code: int, negative_slope: float) -> Vector:
+    if code == RELU6:
+        return where(z <= 0, 0, where(z >= 6, 0, dy))
+    if code == LEAKY_RELU:
+        return where(z > 0, dy, dy * negative_slope)
+    if code == HARDSWISH:
+        return where(z <= -3, 0, where(z < 3, dy * fma(z, 1 / 3, 0.5), dy))
+    if code == GELU:
+        distribution, density = _normal(z)
+        return dy * fma(z, density, distribution)
+    sigmoid = _times_sigmoid(full(z, 1), _tanh_gelu_argument(z) if code == GELU_TANH else z)
+    if code == SIGMOID:
+        return dy * sigmoid * (1 - sigmoid)
+    inner_slope = z * fma(z * z, 3 * TANH_GELU_CUBIC, TANH_GELU_LINEAR) if code == GELU_TANH else z
+    return dy * sigmoid * fma(inner_slope, 1 - sigmoid, 1)
 
 
 @inlined
-def activate(z: Vector, activation: int) -> Vector:
-    if activation == NONE:
+def activate(z: Vector, activation: tuple[int, float]) -> Vector:
+    code, negative_slope = activation
+    if code == NONE:
         return z
-    return where(z < 0, 0, z) if activation == RELU else _smooth(z, activation)
+    return where(z < 0, 0, z) if code == RELU else _other(z, code, negative_slope)
 
 
 @inlined
-def through_activation(dy: Vector, z: Vector, activation: int) -> Vector:
-    if activation == NONE:
+def through_activation(dy: Vector, z: Vector, activation: tuple[int, float]) -> Vector:
+    code, negative_slope = activation
+    if code == NONE:
         return dy
-    return where(z <= 0, 0, dy) if activation == RELU else dy * _smooth_slope(z, activation)
+    return where(z <= 0, 0, dy) if code == RELU else _through_other(dy, z, code, negative_slope)

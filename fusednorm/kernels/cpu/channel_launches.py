@@ -48,6 +48,7 @@ class ChannelsForward(NamedTuple):
     momentum: float
     eps: float
     activation: int = 0
+    negative_slope: float = 0.0
     mean_only: int = False
 
 
@@ -67,11 +68,12 @@ class ChannelsBackward(NamedTuple):
     sums: Pointer
     geometry: Geometry
     activation: int
+    negative_slope: float
     eps: float
     frozen: int
     gated: int
     terms: int
-    width: int
+    parameters: int
     mean_only: int = False
 
 
@@ -110,9 +112,11 @@ def merge(report: Report, tensors: MomentTensors) -> Launch:
 def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch:
     view, source = norm.view, norm.source
     tiles, bundles, slabs, geometry = tiling(view)
-    activation, mean_only = ACTIVATIONS.index(norm.activation), source is Source.MEAN_ONLY
+    activation, mean_only = ACTIVATIONS.index(norm.activation.name), source is Source.MEAN_ONLY
     states = results.stats if source is Source.BATCH else None
-    arguments = ChannelsForward(*given, *results, states, geometry, *norm.report, activation, mean_only)
+    arguments = ChannelsForward(
+        *given, *results, states, geometry, *norm.report, activation, norm.activation.negative_slope, mean_only
+    )
     if source is Source.BATCH:
         job = _standardize.bind(arguments, (tiles, bundles, tiles), view.numel, slabs)
         new_states = scratch(results.stats, geometry.parts * STATE_PLANES * view.slots)
@@ -150,12 +154,13 @@ def channels_backward(
         partials=stats,
         sums=stats,
         geometry=geometry,
-        activation=ACTIVATIONS.index(norm.activation),
+        activation=ACTIVATIONS.index(norm.activation.name),
+        negative_slope=norm.activation.negative_slope,
         eps=norm.eps,
         frozen=norm.source is Source.RUNNING,
         gated=gated,
         terms=terms,
-        width=width,
+        parameters=width,
     )
     if not needs_gradient_sums(norm, wanted):
         job = _grad_input.bind(arguments, (tiles,), size)

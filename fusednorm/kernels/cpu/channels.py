@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE
-from fusednorm.kernels.cpu.activations import NONE, activate, through_activation
+from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE, STATE_PLANES
+from fusednorm.kernels.cpu.activations import NO_ACTIVATION, NONE, activate, through_activation
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, store
 from fusednorm.kernels.cpu.plans import Geometry
 from fusednorm.kernels.cpu.strips import Sums, over_strip, summed_over_strip
@@ -11,7 +11,7 @@ from fusednorm.kernels.cpu.tiles import (
     Tile,
     ahead_of,
     coefficient,
-    fill_column,
+    fill_columns,
     locate,
     new_table,
     pool_sums,
@@ -22,7 +22,8 @@ from fusednorm.kernels.cpu.tiles import (
 )
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, inlined, sqrt, subroutine
 
-MEAN_HI, MEAN_LO, RSTD, GAIN, BIAS, SUM, PRODUCTS = range(7)
+# The table starts with the planes of the state, and three of them give way to what is made from them.
+MEAN_HI, MEAN_LO, RSTD, GAIN, BIAS, SUM, PRODUCTS = HI, LO, M2, COUNT, SCALE, STATE_PLANES, STATE_PLANES + 1
 
 
 @subroutine
@@ -31,15 +32,13 @@ def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Point
     stats, weight, bias, eps, mean_only = norm
     count, pool = tile.channels, geometry.pool
     slot, statistics = tile.sample * geometry.channels + tile.channel, geometry.samples * geometry.channels // pool
-    for column, plane in (MEAN_HI, HI), (MEAN_LO, LO), (RSTD, M2), (GAIN, COUNT), (BIAS, SCALE):
-        fill_column(table, column, stats, plane * statistics, slot, count, pool)
+    fill_columns(table, 0, STATE_PLANES, stats, statistics, slot, count, pool)
     if present(sums):
-        fill_column(table, SUM, sums, 0, slot, count, pool)
-        fill_column(table, PRODUCTS, sums, statistics, slot, count, pool)
+        fill_columns(table, SUM, 2, sums, statistics, slot, count, pool)
     for index in range((count + LANES - 1) // LANES):
         at, live = (slot if mean_only else tile.channel) + index * LANES, count - index * LANES
-        population, scale = read(table, index, GAIN), read(table, index, BIAS)
-        variance = read(table, index, RSTD) / population + scale * eps * scale
+        population, scale = read(table, index, COUNT), read(table, index, SCALE)
+        variance = read(table, index, M2) / population + scale * eps * scale
         rstd = full(stats, 1) if mean_only else scale / sqrt(variance)
         write(table, index, RSTD, rstd)
         write(table, index, GAIN, rstd * load(weight, at, live) if present(weight) else rstd)
@@ -64,7 +63,7 @@ def _coefficients(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
 @inlined
 def _plain(source: Any) -> Any:
     """`source` with no residual or activation, as constants: the commonest loop then has no tests in it."""
-    return source[0], null(source[1]), NONE, source[3]
+    return source[0], null(source[1]), NO_ACTIVATION, source[3]
 
 
 @inlined
@@ -123,7 +122,7 @@ def normalize(first: int, last: int, arguments: Any) -> None:
             table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats)
         )
         for row in range(0, tile.rows, tile.row_step):
-            source = (call.x, call.residual, call.activation, ahead_of(tile, row))
+            source = (call.x, call.residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
                 if plain:
@@ -144,7 +143,7 @@ def grad_sums(first: int, last: int, arguments: Any) -> None:
             write(table, unit, SUM, zero)
             write(table, unit, PRODUCTS, zero)
         for row in range(0, tile.rows, tile.row_step):
-            source = (call.x, call.residual, call.activation, ahead_of(tile, row))
+            source = (call.x, call.residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
                 if call.activation == NONE:  # a residual then has no part in the sums, and dy is its gradient
@@ -170,7 +169,7 @@ def grad_input(first: int, last: int, arguments: Any) -> None:
         tile = locate(task, call.geometry)
         _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), sums)
         for row in range(0, tile.rows, tile.row_step):
-            source = (call.x, residual, activation, ahead_of(tile, row))
+            source = (call.x, residual, (activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
                 terms = coefficient(table, tile, unit, SUM), coefficient(table, tile, unit, PRODUCTS)

@@ -22,11 +22,11 @@ def _column_sums(partials: Pointer, at: int, rows: int, stride: int, live: int) 
 
 @in_double
 def parameter_sums(first: int, last: int, arguments: Any) -> None:
-    """A task is one vector of `width` parameters, each with `terms` partial sums."""
+    """A task is one vector of the `parameters`, each with `terms` partial sums."""
     call = arguments[0]
     for at in range(first * LANES, last * LANES, LANES):
-        live = call.width - at
-        total, products = _column_sums(call.partials, at, call.terms, call.width, live)
+        live = call.parameters - at
+        total, products = _column_sums(call.partials, at, call.terms, call.parameters, live)
         if present(call.dbias):
             store(call.dbias, at, live, total)
         if present(call.dweight):

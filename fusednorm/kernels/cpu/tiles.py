@@ -135,17 +135,26 @@ def read_channels(table: Pointer, tile: Tile, start: int, column: int) -> Vector
 
 
 @subroutine
-def fill_column(table: Pointer, column: int, values: Pointer, base: int, slot: int, count: int, pool: int) -> None:
-    """One value for each of `count` slots, where `pool` adjacent ones share that at `base + slot // pool`."""
+def fill_columns(
+    table: Pointer, column: int, planes: int, values: Pointer, plane_size: int, slot: int, count: int, pool: int
+) -> None:
+    """A column from each plane, for `count` slots, where `pool` adjacent ones share the value at `slot // pool`."""
     at = 0
     if pool == 1:
         while at < count:
-            store(table, column * COLUMN + at, LANES, load(values, base + slot + at, count - at))
+            for plane in range(planes):
+                store(
+                    table,
+                    (column + plane) * COLUMN + at,
+                    LANES,
+                    load(values, plane * plane_size + slot + at, count - at),
+                )
             at += LANES
         return
     index, used = divmod(slot, pool)
     while at < count:
-        store(table, column * COLUMN + at, LANES, splat(values, base + index))
+        for plane in range(planes):
+            store(table, (column + plane) * COLUMN + at, LANES, splat(values, plane * plane_size + index))
         step = min(LANES, pool - used)
         at, used = at + step, used + step
         if used == pool:

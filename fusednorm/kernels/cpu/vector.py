@@ -91,7 +91,7 @@ for _name in "add", "sub", "mul", "truediv":
     _emit = getattr(ir.IRBuilder, "f" + _name.removeprefix("true"))
     _define_operator(getattr(operator, _name), _emit)
     _define_operator(getattr(operator, "i" + _name), _emit)
-for _name, _symbol in ("lt", "<"), ("le", "<="), ("gt", ">"), ("eq", "=="), ("ne", "!="):
+for _name, _symbol in ("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="), ("eq", "=="), ("ne", "!="):
     _define_operator(getattr(operator, _name), _comparison(_symbol), VectorType(types.boolean))
 
 

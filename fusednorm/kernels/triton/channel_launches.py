@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from fusednorm.kernels.contracts import (
+    NO_ACTIVATION,
     STATE_PLANES,
+    Activation,
     ChannelBackwardOperands,
     ChannelNorm,
     ChannelOperands,
@@ -31,13 +33,27 @@ _grad_sums, _grad_input = Launcher(grad_sums_kernel), Launcher(grad_input_kernel
 
 
 def _bind_sweep(
-    launcher: Launcher, view: ChannelView, examples: Sequence[Tensor | None], eps: float, **constants: Any
+    launcher: Launcher,
+    view: ChannelView,
+    examples: Sequence[Tensor | None],
+    eps: float,
+    activation: Activation,
+    **constants: Any,
 ) -> tuple[Launch, int]:
     """A kernel's sweep over the view, and into how many parts it cuts each channel."""
     tiling = plans.channel_tiling(view)
-    build = launcher.build(tiling.warps, examples, **tiling.constants, POOLED=view.pool > 1, **constants)
+    build = launcher.build(
+        tiling.warps, examples, **tiling.constants, POOLED=view.pool > 1, ACTIVATION=activation.name, **constants
+    )
     parts, span = plans.channel_split(tiling, build.wave, occupancy.gpu(build.device).multiprocessors)
-    return build.bind(parts * tiling.columns, **view._asdict(), span=span, statistics=view.statistics, eps=eps), parts
+    return build.bind(
+        parts * tiling.columns,
+        **view._asdict(),
+        span=span,
+        statistics=view.statistics,
+        eps=eps,
+        negative_slope=activation.negative_slope,
+    ), parts
 
 
 def _bind_merge(parts: int, slots: int, pool: int, report: Report, tensors: MomentTensors) -> Launch:
@@ -55,7 +71,7 @@ def _bind_merge(parts: int, slots: int, pool: int, report: Report, tensors: Mome
 
 
 def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
-    measure, parts = _bind_sweep(_moments, view, (tensors.x, tensors.stats), report.eps)
+    measure, parts = _bind_sweep(_moments, view, (tensors.x, tensors.stats), report.eps, NO_ACTIVATION)
     pool_parts = _bind_merge(parts, view.slots, view.pool, report, tensors._replace(x=tensors.stats))
     new_states = scratch(tensors.stats, parts * STATE_PLANES * view.slots)
 
@@ -82,9 +98,7 @@ def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: Channel
         (x, residual, weight, bias, stats, running_mean, running_var, y),
         norm.source is Source.MEAN_ONLY,
     )
-    normalize, _ = _bind_sweep(
-        _normalize, norm.view, examples, norm.eps, ACTIVATION=norm.activation, MEAN_ONLY=mean_only
-    )
+    normalize, _ = _bind_sweep(_normalize, norm.view, examples, norm.eps, norm.activation, MEAN_ONLY=mean_only)
 
     def launch(
         x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
@@ -108,15 +122,13 @@ def channels_backward(
     takes_sums, frozen = needs_gradient_sums(norm, wanted), norm.source is Source.RUNNING
     gated = holds_gated_gradient(norm, given, wanted.dresidual)
     if takes_sums:
-        add_up, parts = _bind_sweep(
-            _grad_sums, view, (*given, wanted.dresidual, stats), norm.eps, ACTIVATION=norm.activation
-        )
+        add_up, parts = _bind_sweep(_grad_sums, view, (*given, wanted.dresidual, stats), norm.eps, norm.activation)
         finish = bind_finish(view, parts, stats, wanted.dweight, wanted.dbias, weight, None if frozen else stats)
         new_partials, new_sums = scratch(stats, 2 * parts * view.slots), scratch(stats, 2 * view.statistics)
     if wanted.dx is not None:
-        residual, g, activation = (None, wanted.dresidual, None) if gated else (residual, dy, norm.activation)
+        residual, g, activation = (None, wanted.dresidual, NO_ACTIVATION) if gated else (residual, dy, norm.activation)
         examples = (x, residual, weight, bias, stats, g, None if frozen else stats, wanted.dx)
-        differentiate, _ = _bind_sweep(_grad_input, view, examples, norm.eps, ACTIVATION=activation)
+        differentiate, _ = _bind_sweep(_grad_input, view, examples, norm.eps, activation)
 
     def launch(
         x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor,

@@ -48,7 +48,7 @@ def normalize_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
     running_mean: tl.tensor, running_var: tl.tensor, y: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
-    statistics: tl.int64, pool: tl.int64, eps: tl.float64,
+    statistics: tl.int64, pool: tl.int64, eps: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
     PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
     MEAN_ONLY: tl.constexpr,
@@ -72,7 +72,7 @@ def normalize_kernel(
     for step in range(steps):
         offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
         z = _affine((load(x + offsets, mask, ACC) - hi) - lo, scale, shift, residual, offsets, mask)
-        store(y + offsets, activate(z, ACTIVATION), mask)
+        store(y + offsets, activate(z, negative_slope, ACTIVATION), mask)
 
 
 @kernel
@@ -80,7 +80,7 @@ def grad_sums_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
     dy: tl.tensor, dresidual: tl.tensor, partials: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
-    statistics: tl.int64, pool: tl.int64, eps: tl.float64,
+    statistics: tl.int64, pool: tl.int64, eps: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
     PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -96,7 +96,7 @@ def grad_sums_kernel(
         d = tl.where(mask, (load(x + offsets, mask, ACC) - hi) - lo, 0.0)
         g = load(dy + offsets, mask, ACC)
         if ACTIVATION is not None:
-            g = through_activation(g, _affine(d, scale, shift, residual, offsets, mask), ACTIVATION)
+            g = through_activation(g, _affine(d, scale, shift, residual, offsets, mask), negative_slope, ACTIVATION)
             if dresidual is not None:
                 store(dresidual + offsets, g, mask)
         totals += g
@@ -116,7 +116,7 @@ def grad_input_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
     dy: tl.tensor, sums: tl.tensor, dx: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, span: tl.int64,
-    statistics: tl.int64, pool: tl.int64, eps: tl.float64,
+    statistics: tl.int64, pool: tl.int64, eps: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
     PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -137,7 +137,7 @@ def grad_input_kernel(
         if sums is not None or ACTIVATION is not None:
             d = (load(x + offsets, mask, ACC) - hi) - lo
         if ACTIVATION is not None:
-            g = through_activation(g, _affine(d, scale, shift, residual, offsets, mask), ACTIVATION)
+            g = through_activation(g, _affine(d, scale, shift, residual, offsets, mask), negative_slope, ACTIVATION)
         g *= scale
         if sums is not None:
             g -= d * rstd * slope + constant
