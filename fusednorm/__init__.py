@@ -4,7 +4,18 @@ from fusednorm import functional
 from fusednorm.adapters import register_adapter
 from fusednorm.conversion import convert, explain, revert
 from fusednorm.fusions import AddNorm, NormActivation
-from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
+from fusednorm.modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+    SyncBatchNorm,
+)
 from fusednorm.moments import std, std_mean, var, var_mean
 from fusednorm.ops.dispatch import use_backend
 
@@ -16,6 +27,9 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "NormActivation",
     "RMSNorm",

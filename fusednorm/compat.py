@@ -15,12 +15,14 @@ from torch.fx import Proxy
 from torch.jit._builtins import _register_builtin
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.utils._python_dispatch import _disable_current_modes
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 BatchNormBase = _BatchNorm
+InstanceNormBase = _InstanceNorm
 NormBase = _NormBase
 CUDA_AUTOCASTS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 PLAIN_TENSORS = (Tensor, nn.Parameter)

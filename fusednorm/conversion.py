@@ -13,7 +13,18 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _FUSED: dict[type[nn.Module], type[nn.Module]] = {
     getattr(nn, name): getattr(modules, name)
-    for name in ("LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
+    for name in (
+        "LayerNorm",
+        "RMSNorm",
+        "GroupNorm",
+        "BatchNorm1d",
+        "BatchNorm2d",
+        "BatchNorm3d",
+        "SyncBatchNorm",
+        "InstanceNorm1d",
+        "InstanceNorm2d",
+        "InstanceNorm3d",
+    )
 }
 _TORCH = {fused: original for original, fused in _FUSED.items()}
 _NORM_NAME = re.compile(r"Norm(?![a-z])")

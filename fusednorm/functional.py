@@ -1,6 +1,7 @@
 """The norms as functions. Positional arguments are torch's; fusions are keyword-only."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,13 +10,53 @@ from fusednorm import compat
 from fusednorm.ops import checks
 from fusednorm.ops.batch_norm import batch_norm as _batch_norm
 from fusednorm.ops.group_norm import group_norm as _group_norm
-from fusednorm.ops.rows import row_norm as _row_norm
+from fusednorm.ops.instance_norm import instance_norm as _instance_norm
+from fusednorm.ops.row_norm import NO_EXTRAS, Extras, modulated
+from fusednorm.ops.row_norm import row_norm as _row_norm
 
-__all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "layer_norm", "rms_norm"]
+__all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 
 def _hashable(shape: Sequence[int]) -> Sequence[int]:
     return tuple(shape) if isinstance(shape, list) else shape
+
+
+def _with_fusions(
+    op: str, x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None,
+    eps: float | None, weight_offset: float, out_dtype: torch.dtype | None, dim: int | None,
+    scale: Tensor | None, shift: Tensor | None, gate: Tensor | None, activation: str | None, negative_slope: float,
+) -> Tensor:  # fmt: skip
+    checks.tensors(op, x, weight=weight, bias=bias, scale=scale, shift=shift, gate=gate)
+    modulates, order = scale is not None or shift is not None, tuple[int, ...]()
+    if dim is not None:
+        checks.is_integer(op, "dim", dim)
+        (dim,) = checks.reduced_dims(op, (dim,), x.dim())
+        if isinstance(normalized_shape, tuple | list) and len(normalized_shape) != 1:
+            raise RuntimeError(f"{op}: with dim, normalized_shape must have one size, but got {normalized_shape}")
+        x, gate, scale, shift = (_moved_last(op, tensor, dim, x) for tensor in (x, gate, scale, shift))
+        order = () if x.is_contiguous() else (*range(dim), x.dim() - 1, *range(dim, x.dim() - 1))
+    if modulates:
+        rank = len(checks.trailing_shape(op, x, normalized_shape))
+        for name, tensor in ("weight", weight), ("bias", bias), ("scale", scale), ("shift", shift):
+            if tensor is not None:
+                checks.parameter_shape(op, name, x, tensor.shape, rank, broadcasts=name in ("scale", "shift"))
+        weight, weight_offset, bias = modulated(weight, weight_offset, bias, scale, 1.0, shift)
+    options = (
+        op,
+        _hashable(normalized_shape),
+        eps,
+        weight_offset,
+        out_dtype,
+        Extras(activation, negative_slope, modulates, order),
+    )
+    y, _, _ = _row_norm(options, x, None, weight, bias, gate)
+    return y if dim is None else y.movedim(-1, dim)
+
+
+def _moved_last(op: str, tensor: Any, dim: int, x: Tensor) -> Any:
+    if tensor is not None and tensor.dim() > x.dim():
+        raise RuntimeError(f"{op}: a gate, scale or shift of shape {list(tensor.shape)} has more dimensions than input")
+    return None if tensor is None else tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
 
 
 @compat.fx_leaf
@@ -27,10 +68,44 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     out_dtype: torch.dtype | None = None,
+    dim: int | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
-    """As `torch.nn.functional.layer_norm`. `out_dtype` overrides the result's dtype, even under autocast."""
-    y, _, _ = _row_norm(("layer_norm", _hashable(normalized_shape), eps, 0.0, out_dtype), input, None, weight, bias)
-    return y
+    """As `torch.nn.functional.layer_norm`, and then
+
+        z = layer_norm(input) * (1 + scale) + shift
+        y = activation(z), or z * activation(gate)
+
+    `scale` and `shift` broadcast to the input, and `gate` has its shape. `weight` and `bias` may have more of its
+    trailing dimensions than `normalized_shape`, such as [heads, width]. With `dim`, that one dimension is normalised.
+    `out_dtype` overrides the result's dtype, even under autocast.
+    """
+    op = "layer_norm"
+    if dim is None and scale is None and shift is None and activation is None:
+        y, _, _ = _row_norm(
+            (op, _hashable(normalized_shape), eps, 0.0, out_dtype, NO_EXTRAS), input, None, weight, bias, gate
+        )
+        return y
+    return _with_fusions(
+        op,
+        input,
+        normalized_shape,
+        weight,
+        bias,
+        eps,
+        0.0,
+        out_dtype,
+        dim,
+        scale,
+        shift,
+        gate,
+        activation,
+        negative_slope,
+    )
 
 
 @compat.fx_leaf
@@ -42,11 +117,38 @@ def rms_norm(
     *,
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
+    dim: int | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    gate: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
 ) -> Tensor:
-    """As `torch.nn.functional.rms_norm`, scaling by `weight + weight_offset` (1 for Gemma)."""
-    options = ("rms_norm", _hashable(normalized_shape), eps, weight_offset, out_dtype)
-    y, _, _ = _row_norm(options, input, None, weight, None)
-    return y
+    """As `torch.nn.functional.rms_norm`, scaling by `weight + weight_offset` (1 for Gemma).
+
+    The other keywords are those of `layer_norm`.
+    """
+    op = "rms_norm"
+    if dim is None and scale is None and shift is None and activation is None:
+        options = (op, _hashable(normalized_shape), eps, weight_offset, out_dtype, NO_EXTRAS)
+        y, _, _ = _row_norm(options, input, None, weight, None, gate)
+        return y
+    return _with_fusions(
+        op,
+        input,
+        normalized_shape,
+        weight,
+        None,
+        eps,
+        weight_offset,
+        out_dtype,
+        dim,
+        scale,
+        shift,
+        gate,
+        activation,
+        negative_slope,
+    )
 
 
 @compat.fx_leaf
@@ -62,8 +164,8 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(layer_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion."""
     checks.is_tensor("add_layer_norm", "residual", residual)
-    options = ("add_layer_norm", _hashable(normalized_shape), eps, 0.0, out_dtype)
-    y, total, _ = _row_norm(options, input, residual, weight, bias)
+    options = ("add_layer_norm", _hashable(normalized_shape), eps, 0.0, out_dtype, NO_EXTRAS)
+    y, total, _ = _row_norm(options, input, residual, weight, bias, None)
     return y, total
 
 
@@ -80,8 +182,8 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion."""
     checks.is_tensor("add_rms_norm", "residual", residual)
-    options = ("add_rms_norm", _hashable(normalized_shape), eps, weight_offset, out_dtype)
-    y, total, _ = _row_norm(options, input, residual, weight, None)
+    options = ("add_rms_norm", _hashable(normalized_shape), eps, weight_offset, out_dtype, NO_EXTRAS)
+    y, total, _ = _row_norm(options, input, residual, weight, None, None)
     return y, total
 
 
@@ -123,5 +225,25 @@ def group_norm(
     return y
 
 
-for _function in layer_norm, rms_norm, batch_norm, group_norm:
+@compat.fx_leaf
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """`activation(instance_norm(input))`; otherwise as torch's."""
+    options = (use_input_stats, momentum, eps, activation, negative_slope)
+    y, _ = _instance_norm(options, input, weight, bias, running_mean, running_var)
+    return y
+
+
+for _function in layer_norm, rms_norm, batch_norm, group_norm, instance_norm:
     compat.script_like(_function, getattr(torch.nn.functional, _function.__name__))

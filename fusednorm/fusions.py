@@ -10,11 +10,23 @@ from torch.nn import functional as F
 
 from fusednorm import compat
 from fusednorm.kernels.contracts import Activation
-from fusednorm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, RMSNorm, SyncBatchNorm
+from fusednorm.modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+    SyncBatchNorm,
+)
 from fusednorm.ops import checks
 from fusednorm.ops.checks import FLOATS
 
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
+_OTHER_NORMS = (GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm)
 
 
 def _can_fuse(x: object, residual: object) -> bool:
@@ -25,7 +37,7 @@ def _can_fuse(x: object, residual: object) -> bool:
 
 
 class NormActivation(nn.Module):
-    """`activation(norm(input) + residual)`, fused when `norm` is fusednorm's BatchNorm or GroupNorm."""
+    """`activation(norm(input) + residual)`, fused when `norm` is fusednorm's. Only BatchNorm fuses a residual."""
 
     __constants__ = ["negative_slope"]  # noqa: RUF012
     negative_slope = 0.01
@@ -43,7 +55,7 @@ class NormActivation(nn.Module):
             if isinstance(input, Tensor) and not compat.has_hooks(norm):
                 if type(norm) in _BATCH_NORMS and (residual is None or _can_fuse(input, residual)):
                     return norm._activated(input, Activation(self.activation, self.negative_slope), residual)  # type: ignore[operator]
-                if type(norm) is GroupNorm and residual is None:
+                if type(norm) in _OTHER_NORMS and residual is None:
                     return norm._activated(input, Activation(self.activation, self.negative_slope))
         y = self.norm(input)
         if residual is not None:

@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn import functional as F
 
 from fusednorm import compat, functional
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
 from fusednorm.ops import checks, distributed
+from fusednorm.ops.activations import activate
 from fusednorm.ops.batch_norm import batch_norm
+from fusednorm.ops.row_norm import NO_EXTRAS, row_norm
 
 
 class _RowNorm(nn.Module):
@@ -47,12 +50,23 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if compat.is_fx_leaf(self, input):
-                return compat.fx_call(self, input)
-            shape = self.normalized_shape
-            return functional.layer_norm(input, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype)
+            if isinstance(input, Proxy):
+                return (
+                    compat.fx_call(self, input)
+                    if compat.is_fx_leaf(self, input)
+                    else self._activated(input, NO_ACTIVATION)
+                )
+            # Not through `functional`, whose two frames would add a twentieth to a small call.
+            options = ("layer_norm", self.normalized_shape, self.eps, 0.0, self.out_dtype, NO_EXTRAS)
+            return row_norm(options, input, None, self.weight, self.bias, None)[0]
         y = F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
+
+    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
+        (name, slope), shape, dtype = activation, self.normalized_shape, self.out_dtype
+        return functional.layer_norm(
+            x, shape, self.weight, self.bias, self.eps, out_dtype=dtype, activation=name, negative_slope=slope
+        )
 
     def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         shape = self.normalized_shape
@@ -87,16 +101,28 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if compat.is_fx_leaf(self, input):
-                return compat.fx_call(self, input)
-            shape, offset, dtype = self.normalized_shape, self.weight_offset, self.out_dtype
-            return functional.rms_norm(input, shape, self.weight, self.eps, weight_offset=offset, out_dtype=dtype)
+            return (
+                compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, NO_ACTIVATION)
+            )
         weight = self.weight
         if weight is not None:  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
             if self.weight_offset != 0.0:
                 weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) + self.weight_offset  # type: ignore[assignment]
         y = F.rms_norm(input, self.normalized_shape, weight, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
+
+    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
+        (name, slope), shape, offset, dtype = activation, self.normalized_shape, self.weight_offset, self.out_dtype
+        return functional.rms_norm(
+            x,
+            shape,
+            self.weight,
+            self.eps,
+            weight_offset=offset,
+            out_dtype=dtype,
+            activation=name,
+            negative_slope=slope,
+        )
 
     def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         shape, offset, dtype = self.normalized_shape, self.weight_offset, self.out_dtype
@@ -125,6 +151,54 @@ class GroupNorm(nn.GroupNorm):
         return functional.group_norm(
             x, self.num_groups, self.weight, self.bias, self.eps, activation=name, negative_slope=slope
         )
+
+
+class FusedInstanceNorm(compat.InstanceNormBase):
+    """What the InstanceNorm modules share. torch's `forward` checks the input, and gives it a batch if it has none."""
+
+    _torch_forward = compat.renamed(compat.InstanceNormBase.forward, "_torch_forward")
+    _torch_norm = compat.renamed(compat.InstanceNormBase._apply_instance_norm, "_torch_norm")
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
+            if compat.is_fx_leaf(self, input):
+                return compat.fx_call(self, input)
+        return self._torch_forward(input)
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._normalized(input, NO_ACTIVATION)
+        return self._torch_norm(input)
+
+    def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
+        return functional.instance_norm(
+            x,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            self.training or not self.track_running_stats,
+            self.momentum or 0.0,
+            self.eps,
+            activation=activation.name,
+            negative_slope=activation.negative_slope,
+        )
+
+    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
+        is_usual = x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features
+        return self._normalized(x, activation) if is_usual else activate(self._torch_forward(x), activation)
+
+
+class InstanceNorm1d(FusedInstanceNorm, nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on fused kernels."""
+
+
+class InstanceNorm2d(FusedInstanceNorm, nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on fused kernels."""
+
+
+class InstanceNorm3d(FusedInstanceNorm, nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on fused kernels."""
 
 
 def run_batch_norm(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch.nn import functional as F
+
 import fusednorm
 from fusednorm import functional as fn
 from helpers import F32, affine, exact_channel_norm, exact_row_norm, exact_var_mean, randn
@@ -11,11 +13,14 @@ from helpers import F32, affine, exact_channel_norm, exact_row_norm, exact_var_m
 class Case(NamedTuple):
     fused: Callable
     exact: Callable
-    roles: str  # x input, r residual, w and b by row, W and B by channel
+    roles: str  # x input, r residual, g gate, w and b by row, W and B by channel, s and S by sample
 
     def inputs(self, shape=(3, 4, 5), dtype=F32, offset=0.0):
         made = dict(zip("wbWB", (*affine(shape[-1], dtype=dtype), *affine(shape[1], dtype=dtype)), strict=True))
         made |= {"x": randn(*shape, dtype=dtype, offset=offset), "r": randn(*shape, seed=3, dtype=dtype)}
+        made |= dict(
+            zip("sS", affine(shape[0], *[1] * (len(shape) - 2), shape[-1], dtype=dtype), strict=True), g=made["r"]
+        )
         return [made[role] for role in self.roles]
 
 
@@ -77,4 +82,28 @@ CASES = PLAIN | {
     "batch_norm_add_relu": _batch_norm("relu", "xWBr"),
     "batch_norm_gelu": _batch_norm("gelu", "xWB"),
     "group_norm_silu": _group_norm("silu"),
+    "instance_norm": Case(
+        lambda x, w, b: (
+            fn.instance_norm(x, weight=w, bias=b)
+            if x.dim() > 2
+            else fn.instance_norm(x.t()[None], weight=w, bias=b)[0].t()
+        ),
+        lambda x, w, b: exact_channel_norm(x, w, b, groups=x.shape[1] * (x.dim() > 2)),
+        "xWB",
+    ),
+    "gated_rms_norm": Case(
+        lambda x, gate, w: fn.rms_norm(x, x.shape[-1:], w, 1e-5, gate=gate, activation="silu"),
+        lambda x, gate, w: exact_row_norm(x, w, center=False) * F.silu(gate),
+        "xgw",
+    ),
+    "ada_layer_norm": Case(
+        lambda x, scale, shift: fn.layer_norm(x, x.shape[-1:], scale=scale, shift=shift),
+        lambda x, scale, shift: exact_row_norm(x, 1 + scale, shift),
+        "xsS",
+    ),
+    "channel_layer_norm": Case(
+        lambda x, w, b: fn.layer_norm(x, w.shape, w, b, dim=1),
+        lambda x, w, b: exact_row_norm(x.movedim(1, -1), w, b).movedim(-1, 1),
+        "xWB",
+    ),
 }

@@ -36,6 +36,7 @@ def case(name, shape, dtype, arrange=lambda x: x):
 def every_kernel():
     case("add_layer_norm", (2, 20000), BF16)
     case("batch_norm_add_relu", (3, 16, 64), BF16, channels_last)
+    case("channel_layer_norm", (3, 16, 64), BF16)
 
 
 def every_option():
@@ -45,6 +46,19 @@ def every_option():
     case("batch_norm", (3, 16, 64), F32)
     fn.layer_norm(torch.empty(3 * 256 + 1)[1:].view(3, 256), (256,))
     case("add_rms_norm", (3, 250), BF16)
+    case("ada_layer_norm", (3, 5, 256), BF16)
+    case("ada_layer_norm", (2, 2, 20000), F16)
+    differentiate(lambda x: fn.rms_norm(x, (16,), dim=1), torch.empty(3, 16, 7))
+    for activation, width in ("silu", 256), ("leaky_relu", 9000):
+        x, gate, bias = torch.empty(3, width, dtype=BF16), torch.empty(3, width, dtype=BF16), torch.empty(width)
+        differentiate(
+            lambda x, gate, bias, a=activation: fn.layer_norm(x, bias.shape, None, bias, gate=gate, activation=a),
+            x,
+            gate,
+            bias,
+        )
+    for activation in "relu6", "hardswish", "sigmoid", "gelu_tanh":
+        differentiate(lambda x, a=activation: fn.rms_norm(x, (8,), activation=a), torch.empty(3, 8))
     case("rms_norm", (2, 20000), F64)
     case("batch_norm_eval_add_silu", (3, 16, 49), F16)
     case("batch_norm_eval", (1, 2, 1), F16)

@@ -26,7 +26,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-KERNEL_TESTS = ("accuracy", "autograd", "channel_norms", "edges", "moments", "operands", "range", "row_norms")
+KERNEL_TESTS = (
+    "accuracy",
+    "autograd",
+    "channel_norms",
+    "edges",
+    "instance_norm",
+    "moments",
+    "operands",
+    "range",
+    "row_fusions",
+    "row_norms",
+)
 
 
 def _covering_every_pair(items):

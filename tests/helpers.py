@@ -21,7 +21,16 @@ TOLERANCE = {F64: 1e-12, F32: 2e-6, F16: 2**-11 + 2e-6, BF16: 2**-8 + 2e-6}
 ACTIVATE = {None: lambda z: z, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")} | {
     name: getattr(F, name) for name in ("relu", "silu", "gelu", "relu6", "leaky_relu", "hardswish", "sigmoid")
 }
-PRIMITIVES = ["rows_forward", "rows_backward", "moments", "merge", "channels_forward", "channels_backward"]
+PRIMITIVES = [
+    "rows_forward",
+    "rows_backward",
+    "columns_forward",
+    "columns_backward",
+    "moments",
+    "merge",
+    "channels_forward",
+    "channels_backward",
+]
 DEVICE = "cpu"
 _watchers = []
 

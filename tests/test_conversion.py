@@ -72,7 +72,7 @@ def test_on_cuda_a_view_may_follow_a_converted_group_norm():
 def test_unknown_norms_are_skipped_and_explained():
     patched = nn.LayerNorm(2)
     patched.forward = lambda x: x
-    members = [OnePlusWeight(2), nn.InstanceNorm1d(2), patched, nn.LazyBatchNorm1d(), nn.Linear(2, 2)]
+    members = [OnePlusWeight(2), nn.LocalResponseNorm(2), patched, nn.LazyBatchNorm1d(), nn.Linear(2, 2)]
     model = nn.Sequential(*members)
     with pytest.warns(UserWarning, match="converted nothing"):
         fusednorm.convert(model)
@@ -81,7 +81,7 @@ def test_unknown_norms_are_skipped_and_explained():
     assert [" ".join(line.split()) for line in fusednorm.explain(fusednorm.convert(model)).splitlines()] == [
         "module class status",
         "0 OnePlusWeight skipped: has its own forward, unlike nn.LayerNorm; see register_adapter",
-        "1 InstanceNorm1d skipped: no adapter for this class; see register_adapter",
+        "1 LocalResponseNorm skipped: no adapter for this class; see register_adapter",
         "2 LayerNorm skipped: forward was replaced on this instance",
         "3 LazyBatchNorm1d skipped: lazy; run one batch, then convert",
         "5 LayerNorm fused",

@@ -13,10 +13,17 @@ from cases import CASES
 from fusednorm import functional as fn
 from helpers import CustomOpCalls, as_tuple, assert_near, assert_parity, on_kernels, primitive_calls, randn
 
-NAMES = {"x": "input", "r": "residual", "w": "weight", "W": "weight", "b": "bias", "B": "bias"}
-WITH_EVERY_OPERAND = ["std_mean", "add_layer_norm", "rms_norm", "batch_norm_add_relu", "group_norm_silu"]
+NAMES = {"x": "input", "r": "residual", "g": "gate", "w": "weight", "W": "weight", "b": "bias", "B": "bias"}
+WITH_EVERY_OPERAND = [
+    "std_mean",
+    "add_layer_norm",
+    "gated_rms_norm",
+    "instance_norm",
+    "batch_norm_add_relu",
+    "group_norm_silu",
+]
 OPERANDS = [(name, index) for name in WITH_EVERY_OPERAND for index in range(len(CASES[name].roles))]
-SAVED = [("std_mean", 0), ("layer_norm", 0), ("layer_norm", 1)]
+SAVED = [("std_mean", 0), ("layer_norm", 0), ("layer_norm", 1), ("gated_rms_norm", 1)]
 SAVED += [(name, index) for name, index in OPERANDS if name.endswith("lu")]
 
 

@@ -127,6 +127,8 @@ LAYERS = [
     "ops.moments",
     "ops.batch_norm",
     "ops.group_norm",
+    "ops.instance_norm",
+    "ops.row_norm",
     "ops",
     "moments",
     "functional",

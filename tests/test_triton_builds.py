@@ -6,11 +6,25 @@ from pathlib import Path
 
 import pytest
 
+from fusednorm.kernels.contracts import ACTIVATIONS
 from helpers import run_python
 
 pytest.importorskip("triton")
 SWITCHES = {"STREAM", "CENTER", "DWEIGHT", "DBIAS", "INTERLEAVED", "HUGE", "POOLED", "MEAN_ONLY", "ROOT", "BLEND"}
-OPTIONAL = {"residual", "weight", "bias", "dtotal", "dresidual", "dweight", "dbias", "sums", "batches", "running_mean"}
+SWITCHES |= {"STRIDED", "GROUPED"}
+OPTIONAL = {
+    "gate",
+    "residual",
+    "weight",
+    "bias",
+    "dtotal",
+    "dresidual",
+    "dweight",
+    "dbias",
+    "sums",
+    "batches",
+    "running_mean",
+}
 on_sm_90 = pytest.mark.xdist_group("sm_90")
 
 
@@ -43,10 +57,12 @@ def test_every_option_compiles():
         for name, value in entry["options"].items():
             seen[entry["kernel"], name].add(value)
     for (kernel, name), values in seen.items():
-        if name == "ACTIVATION":
-            assert values == {None, "relu", "silu", "gelu"}, kernel
-        elif name in SWITCHES | OPTIONAL:
+        if name in SWITCHES | OPTIONAL and (kernel.partition("_")[0], name) != ("columns", "HUGE"):
             assert values == {True, False}, (kernel, name)
+    for kernels in ("normalize_kernel", "rows_forward_kernel"), ("grad_input_kernel", "rows_backward_kernel"):
+        assert set().union(*(seen[kernel, "ACTIVATION"] for kernel in kernels)) == set(ACTIVATIONS)
+    for kernel in "normalize_kernel", "grad_sums_kernel", "grad_input_kernel":
+        assert seen[kernel, "ACTIVATION"] == {None, "relu", "silu", "gelu"}
 
 
 @on_sm_90

@@ -1,7 +1,7 @@
 import pytest
 
 pytest.importorskip("triton")
-from fusednorm.kernels.layout import ChannelView
+from fusednorm.kernels.layout import ChannelView, row_view
 from fusednorm.kernels.triton import occupancy, plans
 
 
@@ -10,10 +10,14 @@ def on_an_h100(monkeypatch):
     monkeypatch.setattr(occupancy, "gpu", lambda device: occupancy.H100)
 
 
+def rows_of(rows, width):
+    return row_view((rows, width), 1, [], [(width, 1)] * 4)
+
+
 def test_batch_size_is_in_no_constant():
     for planner in (
-        lambda n: plans.rows_forward_tiling(n, 768),
-        lambda n: plans.rows_backward_tiling(n, 768),
+        lambda n: plans.rows_forward_tiling(rows_of(n, 768), False),
+        lambda n: plans.rows_backward_tiling(rows_of(n, 768), False),
         lambda n: plans.channel_tiling(ChannelView(1, n, 64, 49)),
         lambda n: plans.channel_tiling(ChannelView(1, n, 64, 1)),
         lambda n: plans.channel_tiling(ChannelView(n, 1, 64, 256, 2)),

@@ -1,4 +1,4 @@
-"""The back ends. Each offers the six primitives of `contracts.Backend`, and is imported on first use."""
+"""The back ends. Each offers the primitives of `contracts.Backend`, and is imported on first use."""
 
 import importlib
 from functools import cache

@@ -4,7 +4,8 @@ A primitive plans a launch from examples of its tensors, of which it keeps nothi
 The launch then takes tensors like them, in the order of the records' fields: operands first, then results.
 
 Callers check sizes and allocate results. Tensors arrive dense, and all those of the input's shape share its
-memory order. An operand that is None is absent, and a result that is None is not wanted.
+memory order, but for those to which a `RowView` gives strides. An operand that is None is absent, and a result
+that is None is not wanted.
 
 A Welford state is five planes, [5, n]: count, hi, lo, m2, scale. The mean is hi + lo, and m2 is the sum of
 squared deviations from it, each first multiplied by `scale`. `hi` is always finite, so `lo` carries an infinite
@@ -18,7 +19,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fusednorm.kernels.layout import ChannelView
+from fusednorm.kernels.layout import ChannelView, RowView
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid")
 STATE_PLANES = 5
@@ -39,7 +40,7 @@ class Activation(NamedTuple):
 NO_ACTIVATION = Activation()
 
 
-class Gradients(NamedTuple):
+class ChannelGradients(NamedTuple):
     dx: Tensor | None
     dresidual: Tensor | None
     dweight: Tensor | None
@@ -47,10 +48,25 @@ class Gradients(NamedTuple):
 
 
 class RowNorm(NamedTuple):
-    """y = x̂ * (weight + weight_offset) + bias over contiguous rows of x + residual. RMSNorm does not centre."""
+    """z = x̂ * (weight + weight_offset) + bias over rows of x + residual. RMSNorm does not centre.
 
-    rows: int
-    width: int
+    y = activation(z); or, given a gate, z * activation(gate).
+    """
+
+    view: RowView
+    center: bool
+    eps: float
+    weight_offset: float
+    activation: Activation
+
+
+class ColumnNorm(NamedTuple):
+    """The same z, over `outer` of a view whose `inner` is 1: the channels of an NCHW tensor.
+
+    It takes the row records, with no residual or gate, and holds its statistics as [3 or 1, columns].
+    """
+
+    view: ChannelView
     center: bool
     eps: float
     weight_offset: float
@@ -59,8 +75,9 @@ class RowNorm(NamedTuple):
 class RowOperands(NamedTuple):
     x: Tensor
     residual: Tensor | None
-    weight: Tensor | None
+    weight: Tensor | None  # like the bias, [groups, width]
     bias: Tensor | None
+    gate: Tensor | None
 
 
 class RowResults(NamedTuple):
@@ -72,9 +89,19 @@ class RowResults(NamedTuple):
 class RowBackwardOperands(NamedTuple):
     x: Tensor  # what was normalised: with a residual, the total
     weight: Tensor | None
+    bias: Tensor | None  # needed only behind an activation or a gate
+    gate: Tensor | None
     stats: Tensor
     dy: Tensor
     dtotal: Tensor | None
+
+
+class RowGradients(NamedTuple):
+    dx: Tensor | None
+    dresidual: Tensor | None  # dx in another dtype
+    dweight: Tensor | None
+    dbias: Tensor | None
+    dgate: Tensor | None
 
 
 class Report(NamedTuple):
@@ -151,7 +178,7 @@ def holds_gated_gradient(norm: ChannelNorm, given: ChannelBackwardOperands, dres
     )
 
 
-def needs_gradient_sums(norm: ChannelNorm, wanted: Gradients) -> bool:
+def needs_gradient_sums(norm: ChannelNorm, wanted: ChannelGradients) -> bool:
     """Whether backward takes the sweep that sums dy, which is also the one that writes `dresidual`."""
     others = (wanted.dresidual, wanted.dweight, wanted.dbias)
     return norm.source is not Source.RUNNING or any(gradient is not None for gradient in others)
@@ -163,8 +190,11 @@ class Backend(Protocol):
 
     def rows_forward(self, norm: RowNorm, given: RowOperands, results: RowResults) -> Launch: ...
 
-    def rows_backward(self, norm: RowNorm, given: RowBackwardOperands, wanted: Gradients) -> Launch:
-        """`dresidual` is `dx` in another dtype."""
+    def rows_backward(self, norm: RowNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch: ...
+
+    def columns_forward(self, norm: ColumnNorm, given: RowOperands, results: RowResults) -> Launch: ...
+
+    def columns_backward(self, norm: ColumnNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch: ...
 
     def moments(self, view: ChannelView, report: Report, tensors: MomentTensors) -> Launch: ...
 
@@ -177,7 +207,7 @@ class Backend(Protocol):
         self,
         norm: ChannelNorm,
         given: ChannelBackwardOperands,
-        wanted: Gradients,
+        wanted: ChannelGradients,
         sum_over_ranks: Callable[[Tensor], None] | None,
     ) -> Launch:
         """`sum_over_ranks` is applied to the sums, [2, statistics], that dx takes from the whole batch."""

@@ -39,6 +39,37 @@ class ChannelView(NamedTuple):
         return self.samples * self.outer * self.channels * self.inner
 
 
+class Axes(NamedTuple):
+    """Extents, or strides, of the three axes along which rows lie."""
+
+    outer: int
+    middle: int
+    inner: int
+
+
+class RowView(NamedTuple):
+    """Rows of `width` adjacent elements. With several `groups` of parameters, each has one index of `outer`."""
+
+    extents: Axes
+    width: int
+    groups: int
+    dense: Axes  # the strides of the results, and of any operand not named here
+    x: Axes
+    gate: Axes
+    dy: Axes
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether rows simply follow each other in every tensor, and share their parameters."""
+        return self.rows == self.extents.inner and {self.dense.inner, self.x.inner, self.gate.inner, self.dy.inner} == {
+            self.width
+        }
+
+
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
@@ -92,3 +123,53 @@ def reduction_view(shape: tuple[int, ...], strides: Strides, dims: tuple[int, ..
             return None
         extents[axis] *= shape[d]
     return ChannelView(*extents)
+
+
+def has_whole_rows(shape: Sequence[int], strides: Strides, rank: int) -> bool:
+    """Whether the last `rank` dimensions are contiguous."""
+    step = 1
+    for d in range(-1, -rank - 1, -1):
+        if shape[d] != 1 and strides[d] != step:
+            return False
+        step *= shape[d]
+    return True
+
+
+def row_view(shape: Sequence[int], rank: int, varying: Sequence[int], strides: Sequence[Strides]) -> RowView | None:
+    """The view of the results, x, the gate and dy, from their `strides`; None if that takes over three axes.
+
+    The parameters differ along the dimensions in `varying`, which must then make one axis.
+    """
+    width, dense = math.prod(shape[-rank:]), strides[0]
+
+    def merged(dims: Sequence[int]) -> list[tuple[int, list[int]]]:
+        axes: list[tuple[int, list[int]]] = []
+        for d in dims:
+            steps = [own[d] for own in strides]
+            joins = bool(axes) and axes[-1][1] == [step * shape[d] for step in steps]
+            axes.append((shape[d] * (axes.pop()[0] if joins else 1), steps))
+        return axes
+
+    groups = merged(varying)
+    members = merged([d for d in memory_order(tuple(shape[:-rank]), dense) if d not in varying])
+    if len(groups) > 1 or len(groups) + len(members) > 3:
+        return None
+    axes = groups + [(1, [width] * len(strides))] * (3 - len(groups) - len(members)) + members
+    extents, steps = zip(*axes, strict=True)
+    return RowView(
+        Axes(*extents), width, math.prod(shape[d] for d in varying), *map(Axes._make, zip(*steps, strict=True))
+    )
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Strides:
+    """Of a dense tensor whose dimensions lie in this order, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for d in reversed(order):
+        strides[d], step = step, step * shape[d]
+    return tuple(strides)
+
+
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    if list(order) == sorted(order):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])

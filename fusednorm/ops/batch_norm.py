@@ -76,7 +76,7 @@ def _check(options: Options, given: ChannelOperands) -> None:
             f"{OP}: num_batches_tracked must be one number on {x.device}, but has {batches.numel()} on {batches.device}"
         )
     channels.check_forward(OP, given)
-    checks.running_statistics(given.running_mean, given.running_var, training)
+    checks.running_statistics(OP, given.running_mean, given.running_var, training)
 
 
 def _is_misshapen(parameter: Tensor | None, x: Tensor) -> bool:

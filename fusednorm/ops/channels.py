@@ -17,10 +17,10 @@ from fusednorm.kernels.contracts import (
     STATE_PLANES,
     Activation,
     ChannelBackwardOperands,
+    ChannelGradients,
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
-    Gradients,
     Launch,
     MomentTensors,
     Source,
@@ -28,7 +28,7 @@ from fusednorm.kernels.contracts import (
 from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view
 from fusednorm.ops import checks, dispatch, distributed, reference
 from fusednorm.ops.cache import Run, planned
-from fusednorm.ops.define import Binding, Operation, Pass, Saving, Wanted, gradients_wanted, wants_grad
+from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted, wants_grad
 from fusednorm.ops.dispatch import Path
 
 
@@ -47,6 +47,15 @@ class ChannelSpec(NamedTuple):
     @property
     def applied(self) -> Activation:
         return Activation(self.activation, self.negative_slope)
+
+
+class Wanted(NamedTuple):
+    """The dtype of each gradient that is wanted."""
+
+    dx_dtype: torch.dtype | None
+    dresidual_dtype: torch.dtype | None
+    dweight_dtype: torch.dtype | None
+    dbias_dtype: torch.dtype | None
 
 
 def _new_like_input(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
@@ -119,7 +128,7 @@ def _check_backward(given: ChannelBackwardOperands, spec: ChannelSpec) -> None:
     checks.operands(op, x, x.shape, residual=residual, dy=dy)
 
 
-def _allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> Gradients:
+def _allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> ChannelGradients:
     _check_backward(given, spec)
     x = given.x
 
@@ -129,7 +138,7 @@ def _allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted
     def by_channel(dtype: torch.dtype | None) -> Tensor | None:
         return None if dtype is None else x.new_empty(x.shape[1], dtype=dtype)
 
-    return Gradients(
+    return ChannelGradients(
         dx=like_input(wanted.dx_dtype),
         dresidual=like_input(wanted.dresidual_dtype),
         dweight=by_channel(wanted.dweight_dtype),
@@ -137,7 +146,9 @@ def _allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted
     )
 
 
-def _bind_backward(given: ChannelBackwardOperands, gradients: Gradients, spec: ChannelSpec, wanted: Wanted) -> Binding:
+def _bind_backward(
+    given: ChannelBackwardOperands, gradients: ChannelGradients, spec: ChannelSpec, wanted: Wanted
+) -> Binding:
     x = given.x
     strides = (_new_like_input(x, spec.groups, x.dtype) if gradients.dx is None else gradients.dx).stride()
     sum_over_ranks = None if spec.ranks is None else partial(distributed.sum_in_place, ranks=spec.ranks)
@@ -153,7 +164,7 @@ _FORWARD = Pass(
 _BACKWARD = Pass(
     "channel_norm_backward",
     ChannelBackwardOperands,
-    Gradients,
+    ChannelGradients,
     [ChannelSpec, Wanted],
     _allocate_backward,
     _bind_backward,
@@ -162,7 +173,7 @@ _BACKWARD = Pass(
 
 
 def _saving(given: ChannelOperands, spec: ChannelSpec) -> Saving:
-    wanted = gradients_wanted(given.x, given.residual, given.weight, given.bias)
+    wanted = Wanted(*gradient_dtypes((given.x, given.residual, given.weight, given.bias)))
     options = (spec._replace(momentum=0.0), wanted)  # so that a schedule for the momentum makes no new backward plans
     if spec.activation is None:  # only an activation's slope depends on the residual and the bias
         return Saving(("x", None, "weight", None, "stats"), options)
@@ -183,7 +194,9 @@ def _plan_backward(
         x, residual, weight, bias, stats, dy = operands
         frozen = (stats[HI], stats[M2]) if spec.frozen else None
         standardized = reference.standardize_channels(x, spec.groups, spec.eps, frozen, spec.ranks)
-        return wanted.only(*reference.channel_norm_backward(standardized, residual, weight, bias, spec.applied, dy))
+        return only_wanted(
+            wanted, reference.channel_norm_backward(standardized, residual, weight, bias, spec.applied, dy)
+        )
 
     if path is Path.REFERENCE:
         _check_backward(given, spec)

@@ -125,23 +125,32 @@ def trailing_shape(op: str, x: Tensor, normalized_shape: Sequence[int]) -> tuple
     return shape
 
 
+def parameter_shape(op: str, name: str, x: Tensor, shape: Sequence[int], rank: int, broadcasts: bool) -> None:
+    """The normalised dimensions, after any number of the input's others; with `broadcasts`, any of these may be 1."""
+    sizes = zip(reversed(shape), reversed(x.shape), strict=False)
+    fits = all(own == size or (broadcasts and own == 1) for own, size in sizes)
+    if not fits or len(shape) > x.dim() or (len(shape) < rank and not broadcasts):
+        expected = f"broadcast to {list(x.shape)}" if broadcasts else f"have shape {list(x.shape[-rank:])}"
+        raise RuntimeError(f"{op}: {name} must {expected}, but got {list(shape)}")
+
+
 def several_values(op: str, x: Tensor, channels: int) -> None:
     if channels and x.numel() == channels:
         raise ValueError(f"{op}: Expected more than 1 value per channel when training, got input size {x.shape}")
 
 
-def running_statistics(mean: Tensor | None, var: Tensor | None, training: bool) -> None:
+def running_statistics(op: str, mean: Tensor | None, var: Tensor | None, training: bool) -> None:
     for name, buffer in ("running_mean", mean), ("running_var", var):
         if buffer is None:
             if not training:
-                raise RuntimeError(f"batch_norm: {name} must be defined in evaluation mode")
+                raise RuntimeError(f"{op}: {name} must be defined in evaluation mode")
             continue
         if buffer.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(f"batch_norm: not differentiable with respect to {name}, which requires grad")
+            raise RuntimeError(f"{op}: not differentiable with respect to {name}, which requires grad")
         if training and buffer.stride() == (0,) and buffer.numel() > 1:
-            raise RuntimeError(f"batch_norm: {name} cannot be updated, as its elements share one memory location")
+            raise RuntimeError(f"{op}: {name} cannot be updated, as its elements share one memory location")
     if (mean is None) != (var is None):
-        raise ValueError("batch_norm: running_mean and running_var must either both be None or neither be None")
+        raise ValueError(f"{op}: running_mean and running_var must either both be None or neither be None")
 
 
 def groups(x: Tensor, num_groups: int) -> None:

@@ -37,20 +37,13 @@ class Binding(NamedTuple):
     strides: Mapping[str, Strides]  # that it needs of these operands; the others must be contiguous
 
 
-class Wanted(NamedTuple):
-    """The dtype of each gradient that is wanted."""
-
-    dx_dtype: torch.dtype | None
-    dresidual_dtype: torch.dtype | None
-    dweight_dtype: torch.dtype | None
-    dbias_dtype: torch.dtype | None
-
-    def only(self, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(None if dtype is None else gradient for dtype, gradient in zip(self, gradients, strict=True))
+def gradient_dtypes(operands: Sequence[Tensor | None]) -> list[torch.dtype | None]:
+    """None where no gradient is wanted."""
+    return [operand.dtype if operand is not None and operand.requires_grad else None for operand in operands]
 
 
-def gradients_wanted(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Wanted:
-    return Wanted(*(t.dtype if t is not None and t.requires_grad else None for t in (x, residual, weight, bias)))
+def only_wanted(dtypes: Sequence[torch.dtype | None], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if dtype is None else gradient for dtype, gradient in zip(dtypes, gradients, strict=True)]
 
 
 def wants_grad(*tensors: Tensor | None) -> bool:

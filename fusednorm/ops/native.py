@@ -1,6 +1,7 @@
 """The same calls made of torch's own operators, for exported graphs, other devices and tensor subclasses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from fusednorm import compat
 from fusednorm.kernels.contracts import Activation
 from fusednorm.kernels.layout import accumulator
+from fusednorm.ops import reference
 from fusednorm.ops.activations import activate
 
 
@@ -34,29 +36,44 @@ def _is_mixed(x: Tensor, *others: Tensor | None) -> bool:
     return any(isinstance(other, Tensor) and other.dtype != x.dtype for other in others)
 
 
+def _row_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: Any, center: bool
+) -> Tensor:
+    return F.layer_norm(x, shape, weight, bias, eps) if center else F.rms_norm(x, shape, weight, eps)
+
+
 def row_norm(
     x: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
     bias: Tensor | None,
+    gate: Tensor | None,
     eps: float | None,
     center: bool,
     weight_offset: float,
+    activation: Activation,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
+    wide = accumulator(x.dtype)
+    if (
+        gate is not None
+        or (bias is not None and not center)
+        or any(p is not None and p.dim() != len(shape) for p in (weight, bias))
+    ):
+        xhat = _row_norm(_as(x, wide), shape, None, None, eps, center)
+        y = reference.row_activation(reference.row_affine(xhat, weight, bias, weight_offset), gate, activation)
+        return _as(y, out_dtype or (x.dtype if gate is None else torch.promote_types(x.dtype, gate.dtype)))
     if weight is not None and weight_offset:
-        weight = _as(weight, accumulator(x.dtype)) + weight_offset
+        weight = _as(weight, wide) + weight_offset
     if _is_mixed(x, weight, bias) or (out_dtype is not None and out_dtype.itemsize > x.dtype.itemsize):
-        out_dtype, wide = out_dtype or x.dtype, accumulator(x.dtype)
+        out_dtype = out_dtype or x.dtype
         x, weight, bias = _as(x, wide), _cast(weight, wide), _cast(bias, wide)
-    if center:
-        return _as(F.layer_norm(x, shape, weight, bias, eps), out_dtype)  # type: ignore[arg-type]
-    return _as(F.rms_norm(x, shape, weight, eps), out_dtype)
+    return _as(activate(_row_norm(x, shape, weight, bias, eps, center), activation), out_dtype)
 
 
 def batch_norm(
     x: Tensor,
-    buffers: tuple[Tensor | None, Tensor | None],
+    buffers: Sequence[Tensor | None],
     weight: Tensor | None,
     bias: Tensor | None,
     training: bool,
@@ -64,12 +81,14 @@ def batch_norm(
     eps: float,
     activation: Activation,
     residual: Tensor | None,
+    operator: Callable[..., Tensor] = F.batch_norm,
 ) -> Tensor:
+    """Also InstanceNorm, whose `operator` takes the same arguments."""
     mean, var = buffers
     if _is_mixed(x, weight, bias, mean, var):
         wide = accumulator(x.dtype)
         mean, var, weight, bias = (_cast(tensor, wide) for tensor in (mean, var, weight, bias))
-    y = F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+    y = operator(x, mean, var, weight, bias, training, momentum, eps)
     for buffer, updated in zip(buffers, (mean, var), strict=True):
         if training and buffer is not None and updated is not None and updated is not buffer:
             buffer.copy_(updated)

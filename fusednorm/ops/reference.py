@@ -12,7 +12,7 @@ from fusednorm import compat
 from fusednorm.kernels.contracts import Activation
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import distributed
-from fusednorm.ops.activations import through_activation
+from fusednorm.ops.activations import activate, through_activation
 
 
 class Moments(NamedTuple):
@@ -123,26 +123,47 @@ def moments_backward(
     return dx.to(x.dtype)
 
 
-def _gain(weight: Tensor, offset: float, like: Tensor) -> Tensor:
-    return weight.to(like.dtype) + offset
+class RowFormula(NamedTuple):
+    rank: int
+    center: bool
+    eps: float
+    weight_offset: float
+    activation: Activation
 
 
-def row_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, rank: int, eps: float, center: bool, weight_offset: float
-) -> Tensor:
-    y = _standardize(x, tuple(range(-rank, 0)), eps, center).xhat
-    y = y if weight is None else y * _gain(weight, weight_offset, y)
-    return (y if bias is None else y + bias.to(y.dtype)).contiguous()
+def _scaled(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:
+    return values if weight is None else values * (weight.to(values.dtype) + offset)
+
+
+def row_affine(xhat: Tensor, weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> Tensor:
+    z = _scaled(xhat, weight, weight_offset)
+    return z if bias is None else z + bias.to(z.dtype)
+
+
+def row_activation(z: Tensor, gate: Tensor | None, activation: Activation) -> Tensor:
+    return activate(z, activation) if gate is None else z * activate(gate.to(z.dtype), activation)
+
+
+def row_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, formula: RowFormula) -> Tensor:
+    xhat = _standardize(x, tuple(range(-formula.rank, 0)), formula.eps, formula.center).xhat
+    return row_activation(row_affine(xhat, weight, bias, formula.weight_offset), gate, formula.activation)
 
 
 def row_norm_backward(
-    x: Tensor, weight: Tensor | None, dy: Tensor, rank: int, eps: float, center: bool, weight_offset: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """dx, dweight and dbias, in the precision of the accumulator."""
-    xhat, pull_back, *_ = _standardize(x, tuple(range(-rank, 0)), eps, center)
-    g, shape = dy.to(xhat.dtype), x.shape[-rank:]
-    dx = pull_back(g if weight is None else g * _gain(weight, weight_offset, g))
-    return dx, (g * xhat).sum_to_size(shape), g.sum_to_size(shape)
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, dy: Tensor,
+    parameter_shape: tuple[int, ...], formula: RowFormula,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
+    """dx, dweight, dbias and dgate, in the precision of the accumulator."""
+    rank, center, eps, weight_offset, activation = formula
+    xhat, pull_back, _ = _standardize(x, tuple(range(-rank, 0)), eps, center)
+    g, dgate = dy.to(xhat.dtype), None
+    if gate is not None:
+        dgate = through_activation(g * row_affine(xhat, weight, bias, weight_offset), gate.to(g.dtype), activation)
+        g = row_activation(g, gate, activation)
+    elif activation.name is not None:
+        g = through_activation(g, row_affine(xhat, weight, bias, weight_offset), activation)
+    dx = pull_back(_scaled(g, weight, weight_offset))
+    return dx, (g * xhat).sum_to_size(parameter_shape), g.sum_to_size(parameter_shape), dgate
 
 
 def _by_channel(values: Tensor, like: Tensor) -> Tensor:

@@ -1,200 +1,197 @@
-"""LayerNorm and RMSNorm, with an optional residual."""
+"""The passes of LayerNorm and RMSNorm, with an optional residual, gate and activation."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusednorm import compat, kernels
-from fusednorm.kernels.contracts import Gradients, RowBackwardOperands, RowNorm, RowOperands, RowResults
-from fusednorm.kernels.layout import accumulator
-from fusednorm.ops import checks, dispatch, distributed, native, reference
+from fusednorm import kernels
+from fusednorm.kernels.contracts import (
+    Activation,
+    ColumnNorm,
+    RowBackwardOperands,
+    RowGradients,
+    RowNorm,
+    RowOperands,
+    RowResults,
+)
+from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_whole_rows, row_view, strides_in_order
+from fusednorm.ops import checks, dispatch, reference
 from fusednorm.ops.cache import Run, planned
-from fusednorm.ops.define import Binding, Operation, Pass, Saving, Wanted, gradients_wanted, wants_grad
+from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted
 from fusednorm.ops.dispatch import Path
 
 
 class RowSpec(NamedTuple):
     op: str
-    normalized_shape: tuple[int, ...]
+    center: bool
+    rank: int  # of what is normalised
+    parameter_shape: tuple[int, ...]  # of the weight and the bias, which broadcast to the input
+    order: tuple[int, ...]  # of the results' dimensions in memory, outermost first
     eps: float
     weight_offset: float
+    activation: str | None
+    negative_slope: float
     out_dtype: torch.dtype
     backend: str
 
     @property
-    def center(self) -> bool:
-        return _centers(self.op)
+    def formula(self) -> reference.RowFormula:
+        activation = Activation(self.activation, self.negative_slope)
+        return reference.RowFormula(self.rank, self.center, self.eps, self.weight_offset, activation)
 
 
-def _centers(op: str) -> bool:
-    return op.endswith("layer_norm")
+class Wanted(NamedTuple):
+    """The dtype of each gradient that is wanted."""
+
+    dx_dtype: torch.dtype | None
+    dresidual_dtype: torch.dtype | None
+    dweight_dtype: torch.dtype | None
+    dbias_dtype: torch.dtype | None
+    dgate_dtype: torch.dtype | None
+
+
+def varying_dims(dims: int, parameter_shape: Sequence[int], rank: int) -> list[int]:
+    """Those of the input's leading dimensions along which the parameters differ."""
+    return [d for d, size in enumerate(parameter_shape[:-rank], dims - len(parameter_shape)) if size != 1]
+
+
+def _new_like_input(x: Tensor, spec: RowSpec, dtype: torch.dtype) -> Tensor:
+    return x.new_empty_strided(x.shape, strides_in_order(x.shape, spec.order), dtype=dtype)
 
 
 def _stats_shape(x: Tensor, spec: RowSpec) -> tuple[int, int]:
-    return math.prod(x.shape[: -len(spec.normalized_shape)]), 3 if spec.center else 1
+    return math.prod(x.shape[: -spec.rank]), 3 if spec.center else 1
 
 
-def _norm(stats: Tensor, spec: RowSpec) -> RowNorm:
-    return RowNorm(stats.shape[0], math.prod(spec.normalized_shape), spec.center, spec.eps, spec.weight_offset)
+def _norm(
+    spec: RowSpec, x: Tensor, gate: Tensor | None, dy: Tensor | None
+) -> tuple[RowNorm | ColumnNorm, dict[str, Strides]]:
+    """How the kernels will walk the tensors, and the strides that each must then have."""
+    shape, rank = x.shape, spec.rank
+    dense = strides_in_order(shape, spec.order)
+    strides = dict.fromkeys(("x", "residual", "gate", "dy", "dtotal"), dense)
+    if not has_whole_rows(shape, dense, rank):
+        view = ChannelView(x.numel() // (shape[-1] * dense[-1]), shape[-1], dense[-1], 1)
+        return ColumnNorm(view, spec.center, spec.eps, spec.weight_offset), strides
+    given = {"x": x, "gate": gate, "dy": dy}
+    own = {name: t.stride() for name, t in given.items() if t is not None and has_whole_rows(shape, t.stride(), rank)}
+    varying = varying_dims(len(shape), spec.parameter_shape, rank)
+    for tried in strides | own, strides:
+        if rows := row_view(shape, rank, varying, [dense, tried["x"], tried["gate"], tried["dy"]]):
+            activation = Activation(spec.activation, spec.negative_slope)
+            return RowNorm(rows, spec.center, spec.eps, spec.weight_offset, activation), tried
+    raise RuntimeError(f"{spec.op}: parameters of shape {list(spec.parameter_shape)} do not suit the input's layout")
 
 
-def _check_forward(op: str, given: RowOperands, normalized_shape: Sequence[int]) -> torch.dtype:
-    """The dtype of what is normalised."""
-    x, residual, weight, bias = given
-    checks.operands(op, x, checks.trailing_shape(op, x, normalized_shape), weight=weight, bias=bias)
-    if residual is None:
-        return x.dtype
-    checks.operands(op, x, x.shape, residual=residual)
-    return torch.promote_types(x.dtype, residual.dtype)
+def _check_parameters(op: str, x: Tensor, spec: RowSpec, **parameters: Tensor | None) -> None:
+    checks.trailing_shape(op, x, spec.parameter_shape[-spec.rank :])
+    checks.parameter_shape(op, "weight", x, spec.parameter_shape, spec.rank, broadcasts=True)
+    checks.operands(op, x, spec.parameter_shape, **parameters)
 
 
 def _allocate_forward(given: RowOperands, spec: RowSpec) -> RowResults:
-    x, dtype = given.x, _check_forward(spec.op, given, spec.normalized_shape)
+    x, residual, weight, bias, gate = given
+    _check_parameters(spec.op, x, spec, weight=weight, bias=bias)
+    checks.operands(spec.op, x, x.shape, residual=residual, gate=gate)
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     return RowResults(
-        y=x.new_empty(x.shape, dtype=spec.out_dtype),
-        total=None if given.residual is None else x.new_empty(x.shape, dtype=dtype),
+        y=_new_like_input(x, spec, spec.out_dtype),
+        total=None if residual is None else _new_like_input(x, spec, dtype),
         stats=x.new_empty(_stats_shape(x, spec), dtype=accumulator(dtype)),
     )
 
 
 def _bind_forward(given: RowOperands, results: RowResults, spec: RowSpec) -> Binding:
-    return Binding(kernels.load(spec.backend).rows_forward(_norm(results.stats, spec), given, results), {})
+    (norm, strides), backend = _norm(spec, given.x, given.gate, None), kernels.load(spec.backend)
+    if isinstance(norm, ColumnNorm):
+        return Binding(backend.columns_forward(norm, given, results), strides)
+    return Binding(backend.rows_forward(norm, given, results), strides)
 
 
 def _check_backward(given: RowBackwardOperands, spec: RowSpec) -> None:
-    x, weight, stats, dy, dtotal = given
+    x, weight, bias, gate, stats, dy, dtotal = given
     op = f"{spec.op}_backward"
     checks.saved(op, x, dy.shape, stats, _stats_shape(dy, spec))
-    checks.operands(op, x, checks.trailing_shape(op, x, spec.normalized_shape), weight=weight)
-    checks.operands(op, x, x.shape, dy=dy, dtotal=dtotal)
+    _check_parameters(op, x, spec, weight=weight, bias=bias)
+    checks.operands(op, x, x.shape, gate=gate, dy=dy, dtotal=dtotal)
 
 
-def _allocate_backward(given: RowBackwardOperands, spec: RowSpec, wanted: Wanted) -> Gradients:
+def _allocate_backward(given: RowBackwardOperands, spec: RowSpec, wanted: Wanted) -> RowGradients:
     _check_backward(given, spec)
-    shapes = (given.x.shape, given.x.shape, spec.normalized_shape, spec.normalized_shape)
-    return Gradients(
-        *(None if dtype is None else given.x.new_empty(s, dtype=dtype) for s, dtype in zip(shapes, wanted, strict=True))
+
+    def like_input(dtype: torch.dtype | None) -> Tensor | None:
+        return None if dtype is None else _new_like_input(given.x, spec, dtype)
+
+    def like_parameters(dtype: torch.dtype | None) -> Tensor | None:
+        return None if dtype is None else given.x.new_empty(spec.parameter_shape, dtype=dtype)
+
+    return RowGradients(
+        dx=like_input(wanted.dx_dtype),
+        dresidual=like_input(wanted.dresidual_dtype),
+        dweight=like_parameters(wanted.dweight_dtype),
+        dbias=like_parameters(wanted.dbias_dtype),
+        dgate=like_input(wanted.dgate_dtype),
     )
 
 
-def _bind_backward(given: RowBackwardOperands, gradients: Gradients, spec: RowSpec, wanted: Wanted) -> Binding:
-    return Binding(kernels.load(spec.backend).rows_backward(_norm(given.stats, spec), given, gradients), {})
+def _bind_backward(given: RowBackwardOperands, gradients: RowGradients, spec: RowSpec, wanted: Wanted) -> Binding:
+    (norm, strides), backend = _norm(spec, given.x, given.gate, given.dy), kernels.load(spec.backend)
+    if isinstance(norm, ColumnNorm):
+        return Binding(backend.columns_backward(norm, given, gradients), strides)
+    return Binding(backend.rows_backward(norm, given, gradients), strides)
 
 
 _FORWARD = Pass("row_norm", RowOperands, RowResults, [RowSpec], _allocate_forward, _bind_forward)
 _BACKWARD = Pass(
-    "row_norm_backward", RowBackwardOperands, Gradients, [RowSpec, Wanted], _allocate_backward, _bind_backward
+    "row_norm_backward", RowBackwardOperands, RowGradients, [RowSpec, Wanted], _allocate_backward, _bind_backward
 )
 
 
 def _saving(given: RowOperands, spec: RowSpec) -> Saving:
-    options = (spec, gradients_wanted(*given))
+    options = (spec, Wanted(*gradient_dtypes(given)))
+    bias = None if spec.activation is None and given.gate is None else "bias"  # only they depend on it
     if given.residual is None:
-        return Saving(("x", "weight", "stats"), options)
+        return Saving(("x", "weight", bias, "gate", "stats"), options)
     is_constant = not (given.x.requires_grad or given.residual.requires_grad)
-    return Saving(("total", "weight", "stats"), options, "total" if is_constant else None)
+    return Saving(("total", "weight", bias, "gate", "stats"), options, "total" if is_constant else None)
 
 
 def _plan_backward(
     options: tuple[RowSpec, Wanted],
-    x: Tensor,
-    weight: Tensor | None,
-    stats: Tensor,
-    dy: Tensor | None,
-    dtotal: Tensor | None,
-) -> Run:
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, stats: Tensor,
+    dy: Tensor | None, dtotal: Tensor | None,
+) -> Run:  # fmt: skip
     """Autograd casts each gradient to its input's dtype, so only the kernels need to."""
     spec, wanted = options
     if dy is None:
-        return lambda x, weight, stats, dy, dtotal: wanted.only(dtotal, dtotal, None, None)
-    given = RowBackwardOperands(x, weight, stats, dy, dtotal)
+        return lambda x, weight, bias, gate, stats, dy, dtotal: only_wanted(wanted, (dtotal, dtotal, None, None, None))
+    given = RowBackwardOperands(x, weight, bias, gate, stats, dy, dtotal)
     path = dispatch.route_backward(spec.op, spec.backend, *given).path
 
-    def differentiably(
-        x: Tensor, weight: Tensor | None, stats: Tensor, dy: Tensor, dtotal: Tensor | None
-    ) -> Sequence[Tensor | None]:
-        rank = len(spec.normalized_shape)
-        dx, dweight, dbias = reference.row_norm_backward(x, weight, dy, rank, spec.eps, spec.center, spec.weight_offset)
+    def differentiably(*operands: Tensor) -> Sequence[Tensor | None]:
+        x, weight, bias, gate, _, dy, dtotal = operands
+        dx, dweight, dbias, dgate = reference.row_norm_backward(
+            x, weight, bias, gate, dy, spec.parameter_shape, spec.formula
+        )
         dx = dx if dtotal is None else dx + dtotal
-        return wanted.only(dx, dx, dweight, dbias)
+        return only_wanted(wanted, (dx, dx, dweight, dbias, dgate))
 
     if path is Path.REFERENCE:
         _check_backward(given, spec)
         return differentiably
     if wanted.dresidual_dtype is None or wanted.dx_dtype not in (None, wanted.dresidual_dtype):
         return _BACKWARD.plan(path, given, spec, wanted)
-    run = _BACKWARD.plan(
-        path, given, spec, Wanted(wanted.dresidual_dtype, None, wanted.dweight_dtype, wanted.dbias_dtype)
-    )
+    _, shared_dtype, *others = wanted
+    run = _BACKWARD.plan(path, given, spec, Wanted(shared_dtype, None, *others))
 
     def sharing_one_gradient(*operands: Tensor | None) -> Sequence[Tensor | None]:
-        dx, _, dweight, dbias = run(*operands)
-        return None if wanted.dx_dtype is None else dx, dx, dweight, dbias
+        dx, _, dweight, dbias, dgate = run(*operands)
+        return None if wanted.dx_dtype is None else dx, dx, dweight, dbias, dgate
 
     return sharing_one_gradient
 
 
-_OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, planned(_plan_backward), differentiable=4)
-
-# op, normalized_shape, eps, weight_offset, out_dtype: as the caller gave them. A named tuple would slow every call.
-Options = tuple[str, Sequence[int], float | None, float, torch.dtype | None]
-
-
-def _plan_for_torch(options: Options, given: RowOperands) -> Run:
-    op, normalized_shape, eps, weight_offset, out_dtype = options
-
-    def by_torch(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Sequence[Any]:
-        total = x if residual is None else x + residual
-        return (
-            native.row_norm(total, normalized_shape, weight, bias, eps, _centers(op), weight_offset, out_dtype),
-            total,
-            None,
-        )
-
-    def by_shard(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Sequence[Any]:
-        y, total = distributed.on_local_rows(
-            lambda *shards: row_norm(options, *shards), len(normalized_shape), x, residual, weight, bias
-        )
-        return y, total, None
-
-    # Any other mix of DTensors and plain ones is for torch to accept or refuse.
-    return by_shard if all(tensor is None or distributed.is_dtensor(tensor) for tensor in given) else by_torch
-
-
-def _plan(options: Options, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Run:
-    op, normalized_shape, eps, weight_offset, out_dtype = options
-    checks.tensors(op, x, residual=residual, weight=weight, bias=bias)
-    checks.out_dtype(op, out_dtype)
-    given = RowOperands(x, residual, weight, bias)
-    path, backend, _ = dispatch.route(op, *given)
-    if path is Path.TORCH:
-        return _plan_for_torch(options, given)
-    dtype, center = _check_forward(op, given, normalized_shape), _centers(op)
-    if out_dtype is None:
-        out_dtype = native.autocast_dtype(x, dtype) if center or compat.CUDA_AUTOCASTS_RMS_NORM else dtype
-    spec = RowSpec(
-        op=op,
-        normalized_shape=tuple(x.shape[-len(normalized_shape) :]),
-        eps=torch.finfo(accumulator(dtype)).eps if eps is None and not center else checks.epsilon(op, eps),
-        weight_offset=checks.number(op, "weight_offset", weight_offset),
-        out_dtype=out_dtype,
-        backend=backend,
-    )
-
-    def differentiably(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Sequence[Any]:
-        total = x if residual is None else (x + residual).contiguous()
-        y = reference.row_norm(total, weight, bias, len(spec.normalized_shape), spec.eps, center, spec.weight_offset)
-        return y.to(spec.out_dtype), total, None
-
-    if path is Path.REFERENCE:
-        return differentiably
-    if path is Path.KERNELS and residual is None and not x.is_contiguous() and wants_grad(*given):
-        return lambda x, *others: row_norm(options, x.contiguous(), *others)  # one copy then serves backward too
-    return _OPERATION.plan(path, given, spec)
-
-
-# (options, x, residual, weight, bias) -> y, x + residual if there is one, and a value of no use to the caller.
-row_norm = planned(_plan)
+OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, planned(_plan_backward), differentiable=5)

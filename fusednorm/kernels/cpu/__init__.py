@@ -4,9 +4,20 @@ import numba
 import torch
 
 from fusednorm.kernels.cpu.channel_launches import channels_backward, channels_forward, merge, moments
+from fusednorm.kernels.cpu.columns import columns_backward, columns_forward
 from fusednorm.kernels.cpu.row_launches import rows_backward, rows_forward
 
-__all__ = ["channels_backward", "channels_forward", "merge", "moments", "obstacle", "rows_backward", "rows_forward"]
+__all__ = [
+    "channels_backward",
+    "channels_forward",
+    "columns_backward",
+    "columns_forward",
+    "merge",
+    "moments",
+    "obstacle",
+    "rows_backward",
+    "rows_forward",
+]
 
 
 def obstacle(device: torch.device) -> str | None:

@@ -27,6 +27,12 @@ def in_double(kernel: Any) -> Any:
     return kernel
 
 
+def passing_on(kernel: Any) -> Any:
+    """Marks a kernel that hands its whole record to a helper, and so may use any tensor but the final sums."""
+    kernel.uses_all = True
+    return kernel
+
+
 def compile_function(function: Any, arguments: tuple[Any, ...], variant: str) -> int:
     """The address of the machine code."""
     name = f"{function.__name__}_{variant}"
@@ -63,7 +69,7 @@ def build_kernel(kernel: Kernel, record: Any, dtypes: tuple[torch.dtype | None, 
     storage = {
         field: name or ("int64" if field == "batches" else str(absent))
         for field, name in zip(record._fields, names, strict=False)
-        if field in kernel.__code__.co_names
+        if field in kernel.__code__.co_names or (hasattr(kernel, "uses_all") and field not in ("dweight", "dbias"))
     }
     members = [
         PointerType(storage[field], element) if field in storage else _member_type(kind)

@@ -9,10 +9,10 @@ from fusednorm.kernels.contracts import (
     ACTIVATIONS,
     STATE_PLANES,
     ChannelBackwardOperands,
+    ChannelGradients,
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
-    Gradients,
     Launch,
     MomentTensors,
     Report,
@@ -141,7 +141,7 @@ def _in_two_calls(first: Launch, sum_over_ranks: Callable[[Tensor], None], secon
 def channels_backward(
     norm: ChannelNorm,
     given: ChannelBackwardOperands,
-    wanted: Gradients,
+    wanted: ChannelGradients,
     sum_over_ranks: Callable[[Tensor], None] | None,
 ) -> Launch:
     view, stats, gated = norm.view, given.stats, holds_gated_gradient(norm, given, wanted.dresidual)

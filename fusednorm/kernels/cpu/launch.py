@@ -27,7 +27,7 @@ SERIAL_BELOW = 32768
 # With fewer slabs than this for each thread, some threads would stand idle at the end.
 FEWEST_SLABS = 4
 # The fields of any record that are new memory of the input's size.
-LARGE_RESULTS = ("y", "total", "dx", "dresidual")
+LARGE_RESULTS = ("y", "total", "dx", "dresidual", "dgate")
 
 _data_ptr = Tensor.data_ptr
 _OPENMP = ctypes.CDLL(torch._C.__file__)

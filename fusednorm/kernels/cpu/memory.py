@@ -137,6 +137,16 @@ def present(typing: Any, pointer: Any) -> Lowering:
 
 
 @primitive
+def shifted(typing: Any, pointer: Any, offset: Any) -> Lowering:
+    """The pointer to a later element. A null one stays null."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(cgutils.is_null(builder, args[0]), args[0], builder.gep(args[0], [args[1]]))
+
+    return pointer(pointer, types.int64), emit
+
+
+@primitive
 def null(typing: Any, like: Any) -> Lowering:
     return like(like), lambda context, *_: context.get_constant_null(like)
 

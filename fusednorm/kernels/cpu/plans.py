@@ -104,12 +104,20 @@ def tiling(view: ChannelView) -> Tiling:
     return Tiling(samples * parts * cdiv(channels, block), bundles, samples if inner == 1 else bundles, geometry)
 
 
-def row_blocks(rows: int, width: int) -> tuple[int, int] | None:
-    """Rows in a block that sums weight and bias gradients for itself, and the number of blocks.
-
-    None where blocks would be too few to share out, so that those sums get their own sweep, by columns.
-    """
-    if rows < 4 * FEWEST_BLOCK_ROWS and width >= SPAN:
-        return None
-    block_rows = _even_share(rows, max(FEWEST_BLOCK_ROWS, min(MOST_BLOCK_ROWS, rows // (4 * ENOUGH_TASKS))))
+def row_blocks(rows: int, groups: int) -> tuple[int, int]:
+    """Rows in a block that sums weight and bias gradients for itself, and the blocks in a group of `rows`."""
+    wanted = rows * groups // (4 * ENOUGH_TASKS)
+    block_rows = _even_share(rows, max(FEWEST_BLOCK_ROWS, min(MOST_BLOCK_ROWS, wanted)))
     return block_rows, cdiv(rows, block_rows)
+
+
+def has_too_few_blocks(rows: int, width: int) -> bool:
+    """To share out, so that the sums for weight and bias had better get their own sweep, by columns."""
+    return rows < 4 * FEWEST_BLOCK_ROWS and width >= SPAN
+
+
+def column_blocks(view: ChannelView) -> tuple[int, int]:
+    """Vectors of columns in a block that sums weight and bias gradients for itself, and the number of blocks."""
+    vectors = view.samples * cdiv(view.channels, LANES)
+    each = max(4, min(64, vectors // (4 * ENOUGH_TASKS)))
+    return each, cdiv(vectors, each)

@@ -1,17 +1,26 @@
 """The row primitives: which kernels each one runs, and on what."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusednorm.kernels.contracts import Gradients, Launch, RowBackwardOperands, RowNorm, RowOperands, RowResults
+from fusednorm.kernels.contracts import (
+    ACTIVATIONS,
+    Launch,
+    RowBackwardOperands,
+    RowGradients,
+    RowNorm,
+    RowOperands,
+    RowResults,
+)
 from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer
 from fusednorm.kernels.cpu.partials import parameter_sums
-from fusednorm.kernels.cpu.plans import cdiv, row_blocks
-from fusednorm.kernels.cpu.rows import COLUMN_BLOCK, column_sums, normalize_rows, row_gradients
+from fusednorm.kernels.cpu.plans import cdiv, has_too_few_blocks, row_blocks
+from fusednorm.kernels.cpu.row_gradients import COLUMN_BLOCK, activated_row_gradients, column_sums, row_gradients
+from fusednorm.kernels.cpu.rows import normalize_and_activate_rows, normalize_rows
 from fusednorm.kernels.cpu.vector import LANES
-from fusednorm.kernels.layout import scratch
+from fusednorm.kernels.layout import Axes, scratch
 
 
 class RowsForward(NamedTuple):
@@ -20,18 +29,29 @@ class RowsForward(NamedTuple):
     residual: Pointer
     weight: Pointer
     bias: Pointer
+    gate: Pointer
     y: Pointer
     total: Pointer
     stats: Pointer
-    center: int
+    extents: Axes
     width: int
-    eps: float
+    groups: int
+    dense: Axes
+    x_strides: Axes
+    gate_strides: Axes
+    dy_strides: Axes
+    center: int
+    activation: int
+    negative_slope: float
     weight_offset: float
+    eps: float
 
 
 class RowsBackward(NamedTuple):
     x: Pointer
     weight: Pointer
+    bias: Pointer
+    gate: Pointer
     stats: Pointer
     dy: Pointer
     dtotal: Pointer
@@ -39,50 +59,72 @@ class RowsBackward(NamedTuple):
     dresidual: Pointer
     dweight: Pointer
     dbias: Pointer
+    dgate: Pointer
     partials: Pointer
-    center: int
-    rows: int
+    extents: Axes
     width: int
+    groups: int
+    dense: Axes
+    x_strides: Axes
+    gate_strides: Axes
+    dy_strides: Axes
+    center: int
+    activation: int
+    negative_slope: float
+    weight_offset: float
+    group_rows: int
     block_rows: int
     terms: int  # rows of partial sums
+    parameters: int  # in each of those
     by_blocks: int  # whether blocks of rows fill the partial sums as they go
-    weight_offset: float
 
 
-_forward = Pipeline(RowsForward, normalize_rows)
-_dx_alone = Pipeline(RowsBackward, row_gradients)
-_by_blocks = Pipeline(RowsBackward, row_gradients, parameter_sums)
+# By whether there is an activation or a gate.
+_forward = {False: Pipeline(RowsForward, normalize_rows), True: Pipeline(RowsForward, normalize_and_activate_rows)}
+_backward = {
+    False: Pipeline(RowsBackward, row_gradients, parameter_sums),
+    True: Pipeline(RowsBackward, activated_row_gradients, parameter_sums),
+}
 _by_columns = Pipeline(RowsBackward, row_gradients, column_sums, parameter_sums)
 
 
+def _numbers(norm: RowNorm) -> tuple[Any, ...]:
+    name, negative_slope = norm.activation
+    return *norm.view, norm.center, ACTIVATIONS.index(name), negative_slope, norm.weight_offset
+
+
 def rows_forward(norm: RowNorm, given: RowOperands, results: RowResults) -> Launch:
-    rows, width, center, eps, weight_offset = norm
-    source = given.x if results.total is None else results.total
-    job = _forward.bind(RowsForward(source, *given, *results, center, width, eps, weight_offset), (rows,), rows * width)
+    source, rows = given.x if results.total is None else results.total, norm.view.rows
+    pipeline = _forward[norm.activation.name is not None or given.gate is not None]
+    job = pipeline.bind(
+        RowsForward._make((source, *given, *results, *_numbers(norm), norm.eps)), (rows,), rows * norm.view.width
+    )
 
     def launch(
-        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
         y: Tensor, total: Tensor | None, stats: Tensor,
     ) -> None:  # fmt: skip
-        job(x if total is None else total, x, residual, weight, bias, y, total, stats)
+        job(x if total is None else total, x, residual, weight, bias, gate, y, total, stats)
 
     return launch
 
 
-def rows_backward(norm: RowNorm, given: RowBackwardOperands, wanted: Gradients) -> Launch:
-    rows, width, center, _, weight_offset = norm
+def rows_backward(norm: RowNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch:
+    view, activated = norm.view, norm.activation.name is not None or given.gate is not None
+    rows, width, group_rows, parameters = view.rows, view.width, view.rows // view.groups, view.groups * view.width
     wants_sums = wanted.dweight is not None or wanted.dbias is not None
-    blocks = row_blocks(rows, width) if wants_sums else None
-    block_rows, terms = blocks or (1, 1)
-    arguments = RowsBackward(
-        *given, *wanted, given.stats, center, rows, width, block_rows, terms, blocks is not None, weight_offset
-    )
-    if blocks:
-        job = _by_blocks.bind(arguments, (terms, cdiv(width, LANES)), rows * width)
-    elif wants_sums:
-        tasks = (0 if wanted.dx is None else rows, cdiv(width, COLUMN_BLOCK), cdiv(width, LANES))
-        job = _by_columns.bind(arguments, tasks, rows * width)
+    by_columns = wants_sums and view.is_plain and not activated and has_too_few_blocks(rows, width)
+    by_blocks = wants_sums and not by_columns
+    block_rows, blocks = row_blocks(group_rows, view.groups) if by_blocks else (min(group_rows, 1 + 1024 // width), 0)
+    terms, sums = blocks or 1, cdiv(parameters, LANES) if wants_sums else 0
+    row_tasks = cdiv(group_rows, block_rows) * view.groups
+    sizes = (group_rows, block_rows, terms, parameters, by_blocks)
+    arguments = RowsBackward._make((*given, *wanted, given.stats, *_numbers(norm), *sizes))
+    if by_columns:
+        job = _by_columns.bind(
+            arguments, (0 if wanted.dx is None else row_tasks, cdiv(width, COLUMN_BLOCK), sums), rows * width
+        )
     else:
-        job = _dx_alone.bind(arguments, (rows,), rows * width)
-    new_partials = scratch(given.stats, 2 * terms * width * wants_sums)
+        job = _backward[activated].bind(arguments, (row_tasks, sums), rows * width)
+    new_partials = scratch(given.stats, 2 * terms * parameters * wants_sums)
     return lambda *tensors: job(*tensors, new_partials())

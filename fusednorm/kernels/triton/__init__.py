@@ -1,7 +1,18 @@
 """The GPU back end: Triton kernels, launched by rule."""
 
 from fusednorm.kernels.triton.channel_launches import channels_backward, channels_forward, merge, moments
+from fusednorm.kernels.triton.columns import columns_backward, columns_forward
 from fusednorm.kernels.triton.probe import obstacle
 from fusednorm.kernels.triton.row_launches import rows_backward, rows_forward
 
-__all__ = ["channels_backward", "channels_forward", "merge", "moments", "obstacle", "rows_backward", "rows_forward"]
+__all__ = [
+    "channels_backward",
+    "channels_forward",
+    "columns_backward",
+    "columns_forward",
+    "merge",
+    "moments",
+    "obstacle",
+    "rows_backward",
+    "rows_forward",
+]

@@ -10,10 +10,10 @@ from fusednorm.kernels.contracts import (
     STATE_PLANES,
     Activation,
     ChannelBackwardOperands,
+    ChannelGradients,
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
-    Gradients,
     Launch,
     MomentTensors,
     Report,
@@ -115,7 +115,7 @@ def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: Channel
 def channels_backward(
     norm: ChannelNorm,
     given: ChannelBackwardOperands,
-    wanted: Gradients,
+    wanted: ChannelGradients,
     sum_over_ranks: Callable[[Tensor], None] | None,
 ) -> Launch:
     view, (x, residual, weight, bias, stats, dy) = norm.view, given

@@ -55,6 +55,45 @@ def _lane_sums(
     return total, m2
 
 
+@triton.jit
+def _pooled(
+    total: tl.tensor, m2: tl.tensor, count: tl.tensor, population: tl.tensor, planes: tl.tensor, CENTER: tl.constexpr
+) -> tl.tuple:
+    lo, squares = pool_lanes(total, m2, count, population, planes)
+    if CENTER:
+        return lo, squares
+    else:
+        return tl.zeros_like(lo), squares + population * lo * lo
+
+
+@triton.jit
+def measure(
+    x: tl.tensor, walk: tl.tuple, eps: tl.tensor, ACC: tl.constexpr,
+    BLOCK_R: tl.constexpr, INTERLEAVED: tl.constexpr, PLANES: tl.constexpr, CENTER: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The state of each channel, over this program's part. Without CENTER, squares are taken about 0."""
+    _origin, live, _first, count, _stride, inner = walk
+    planes = planes_of(walk, PLANES) if PLANES > 1 else None
+    lanes = inner.to(ACC) if PLANES > 1 else 1.0  # of one channel
+    first, second = _request(x, walk, 0, BLOCK_R, INTERLEAVED), _request(x, walk, 1, BLOCK_R, INTERLEAVED)
+    if CENTER:
+        pivot = load(x + offsets_at(walk, 0, INTERLEAVED) - place_in_plane(walk, PLANES), live, ACC)
+        _offsets, mask = tile_at(walk, 0, BLOCK_R, INTERLEAVED)
+        hi = centre(widen(first, ACC), mask, pivot, tl.minimum(count, BLOCK_R).to(ACC) * lanes, planes)
+    else:
+        hi = tl.zeros(live.shape, ACC)
+    steps, population = tl.cdiv(count, BLOCK_R), count.to(ACC) * lanes
+    total, m2 = _lane_sums(x, first, second, hi, 1.0, walk, steps, BLOCK_R, INTERLEAVED)
+    lo, squares = _pooled(total, m2, count, population, planes, CENTER)
+    scale, is_out_of_range = scale_for(squares, population, eps, live)
+    if is_out_of_range:
+        first, second = _request(x, walk, 0, BLOCK_R, INTERLEAVED), _request(x, walk, 1, BLOCK_R, INTERLEAVED)
+        total, m2 = _lane_sums(x, first, second, hi, scale, walk, steps, BLOCK_R, INTERLEAVED)
+        lo, squares = _pooled(total, m2, count, population, planes, CENTER)
+        lo *= inverse(scale)
+    return population, hi, lo, squares, scale
+
+
 @kernel
 def moments_kernel(
     x: tl.tensor, states: tl.tensor,
@@ -62,28 +101,12 @@ def moments_kernel(
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
     PLANES: tl.constexpr, HUGE: tl.constexpr,
 ) -> None:  # fmt: skip
-    ACC: tl.constexpr = states.dtype.element_ty
-    part, _, slot, live, count, walk = locate(
+    part, _, slot, live, _, walk = locate(
         (samples, outer, channels, inner, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, HUGE, False
     )
-    place, planes = place_in_plane(walk, PLANES), planes_of(walk, PLANES) if PLANES > 1 else None
-    lanes = tl.cast(inner, ACC) if PLANES > 1 else 1.0  # of one channel
-    first, second = _request(x, walk, 0, BLOCK_R, INTERLEAVED), _request(x, walk, 1, BLOCK_R, INTERLEAVED)
-    pivot = load(x + offsets_at(walk, 0, INTERLEAVED) - place, live, ACC)
-    _offsets, mask = tile_at(walk, 0, BLOCK_R, INTERLEAVED)
-    hi = centre(widen(first, ACC), mask, pivot, tl.minimum(count, BLOCK_R).to(ACC) * lanes, planes)
-    steps, population = tl.cdiv(count, BLOCK_R), count.to(ACC) * lanes
-    total, m2 = _lane_sums(x, first, second, hi, 1.0, walk, steps, BLOCK_R, INTERLEAVED)
-    lo, squares = pool_lanes(total, m2, count, population, planes)
-    scale, is_out_of_range = scale_for(squares, population, eps, live)
-    if is_out_of_range:
-        first, second = _request(x, walk, 0, BLOCK_R, INTERLEAVED), _request(x, walk, 1, BLOCK_R, INTERLEAVED)
-        total, m2 = _lane_sums(x, first, second, hi, scale, walk, steps, BLOCK_R, INTERLEAVED)
-        lo, squares = pool_lanes(total, m2, count, population, planes)
-        lo *= inverse(scale)
+    state = measure(x, walk, eps, states.dtype.element_ty, BLOCK_R, INTERLEAVED, PLANES, True)
     slots = tl.cast(samples, tl.int64) * tl.cast(channels, tl.int64)
-    at = states + part * STATE_PLANES * slots + slot
-    store_state(at, slots, live & (place == 0), (population, hi, lo, squares, scale))
+    store_state(states + part * STATE_PLANES * slots + slot, slots, live & (place_in_plane(walk, PLANES) == 0), state)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusednorm.kernels.layout import ChannelView
+from fusednorm.kernels.layout import ChannelView, RowView
 
 # A loop adds at most this many values to one float32 sum, which bounds its rounding error.
 MOST_STEPS = 512
@@ -82,28 +82,35 @@ def parts_for(tiling: Tiling, wave: int, fewest_steps: int = 1) -> int:
     return min((min(most, waves * wave // columns) for waves in range(first, first + WAVES_TRIED)), key=duration)
 
 
-def rows_forward_tiling(rows: int, width: int) -> Tiling:
-    """A program takes one tile, so there are many short waves."""
-    stream = width > rules.widest_forward
-    block = rules.stream_tile if stream else _power_of_2(width)
+def _row_constants(view: RowView) -> dict[str, int]:
+    steps = (view.width, *view.dense, *view.x, *view.gate, *view.dy)
+    return {"ALIGN": _alignment(math.gcd(*steps)), "STRIDED": not view.is_plain, "GROUPED": view.groups > 1}
+
+
+def rows_forward_tiling(view: RowView, gated: bool) -> Tiling:
+    """A program takes one tile, so there are many short waves. A gate needs registers of its own."""
+    load = 2 if gated else 1
+    stream = view.width > rules.widest_forward // load
+    block = rules.stream_tile // load if stream else _power_of_2(view.width)
     tile_rows = 1 if stream else max(1, rules.forward_tile // max(block, 8))
-    warps = _warps(tile_rows * max(block, 8), 16 if stream else rules.forward_per_thread)
-    constants = {"ROWS": tile_rows, "BLOCK": block, "ALIGN": _alignment(width), "STREAM": stream}
-    return Tiling(warps, constants, cdiv(rows, tile_rows), 1)
+    warps = _warps(tile_rows * max(block, 8), (16 if stream else rules.forward_per_thread) // load)
+    constants = {"ROWS": tile_rows, "BLOCK": block, "STREAM": stream, **_row_constants(view)}
+    return Tiling(warps, constants, cdiv(view.rows, tile_rows), 1)
 
 
-def rows_backward_tiling(rows: int, width: int) -> Tiling:
-    """A row wider than BLOCK is cut into columns."""
-    block = _power_of_2(width) if width <= rules.widest_backward else rules.backward_tile
+def rows_backward_tiling(view: RowView, activated: bool) -> Tiling:
+    """A row wider than BLOCK is cut into columns, and each group has its own. An activation needs more registers."""
+    load = 2 if activated else 1
+    block = _power_of_2(view.width) if view.width <= rules.widest_backward // load else rules.backward_tile
     tile_rows = max(1, rules.backward_tile // max(block, 8))
-    constants = {"ROWS": tile_rows, "BLOCK": block, "ALIGN": _alignment(width), "STAGES": rules.backward_stages}
-    warps = _warps(tile_rows * max(block, 8), rules.backward_per_thread)
-    return Tiling(warps, constants, cdiv(width, block), cdiv(rows, tile_rows))
+    constants = {"ROWS": tile_rows, "BLOCK": block, "STAGES": rules.backward_stages, **_row_constants(view)}
+    warps = _warps(tile_rows * max(block, 8), rules.backward_per_thread // load)
+    return Tiling(warps, constants, cdiv(view.width, block) * view.groups, cdiv(view.rows // view.groups, tile_rows))
 
 
-def row_sums_tiling(rows: int, width: int) -> Tiling:
+def row_sums_tiling(view: RowView) -> Tiling:
     block = rules.stream_tile // 2
-    return Tiling(_warps(block, 16), {"BLOCK": block, "ALIGN": _alignment(width)}, rows, cdiv(width, block))
+    return Tiling(_warps(block, 16), {"BLOCK": block, **_row_constants(view)}, view.rows, cdiv(view.width, block))
 
 
 def channel_tiling(view: ChannelView) -> Tiling:

@@ -1,0 +1,115 @@
+"""LayerNorm and RMSNorm over the channels of an NCHW tensor.
+
+In the terms of a channel view, a program takes a block of `channels`, which here are positions, down all of `outer`.
+Its second sweep reads from the L2 cache.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from fusednorm.kernels.contracts import ColumnNorm, Launch, RowBackwardOperands, RowGradients, RowOperands, RowResults
+from fusednorm.kernels.layout import ChannelView, scratch
+from fusednorm.kernels.triton import plans
+from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.memory import load, store
+from fusednorm.kernels.triton.moments import measure
+from fusednorm.kernels.triton.partials import bind_finish
+from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, load_stats, store_stats
+from fusednorm.kernels.triton.tiles import locate, tile_at
+from fusednorm.kernels.triton.welford import inverse_std, row_sum
+
+
+@kernel
+def columns_forward_kernel(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, stats: tl.tensor,
+    samples: tl.int64, outer: tl.int64, channels: tl.int64, span: tl.int64, eps: tl.float64, weight_offset: tl.float64,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, HUGE: tl.constexpr, CENTER: tl.constexpr,
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = stats.dtype.element_ty
+    _, _, slot, live, count, walk = locate(
+        (samples, outer, channels, 1, span), BLOCK_C, BLOCK_R, ALIGN, True, 1, HUGE, False
+    )
+    population, hi, lo, m2, scale = measure(x, walk, eps, ACC, BLOCK_R, True, 1, CENTER)
+    rstd = inverse_std(m2 / population, scale, eps)
+    store_stats(stats + slot, tl.cast(samples, tl.int64) * channels, live, (rstd, hi, lo), CENTER)
+    for step in range(tl.cdiv(count, BLOCK_R)):
+        offsets, mask = tile_at(walk, step, BLOCK_R, True)
+        feature = step * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+        gain = load_gain(weight, feature, feature < count, weight_offset, ACC)
+        xhat = ((load(x + offsets, mask, ACC) - hi) - lo) * rstd
+        store(y + offsets, affine(xhat, gain, load_or_zero(bias, feature, feature < count, ACC)), mask)
+
+
+@kernel
+def columns_backward_kernel(
+    x: tl.tensor, weight: tl.tensor, stats: tl.tensor, dy: tl.tensor, dx: tl.tensor, partials: tl.tensor,
+    samples: tl.int64, outer: tl.int64, channels: tl.int64, span: tl.int64, weight_offset: tl.float64,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, HUGE: tl.constexpr, CENTER: tl.constexpr,
+) -> None:  # fmt: skip
+    ACC: tl.constexpr = stats.dtype.element_ty
+    _, _, slot, live, count, walk = locate(
+        (samples, outer, channels, 1, span), BLOCK_C, BLOCK_R, ALIGN, True, 1, HUGE, False
+    )
+    rstd, hi, lo = load_stats(stats + slot, tl.cast(samples, tl.int64) * channels, live, CENTER)
+    totals, products = tl.zeros((BLOCK_C, BLOCK_R), ACC), tl.zeros((BLOCK_C, BLOCK_R), ACC)
+    for step in range(tl.cdiv(count, BLOCK_R)):
+        offsets, mask = tile_at(walk, step, BLOCK_R, True)
+        feature = step * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+        xhat = tl.where(mask, ((load(x + offsets, mask, ACC) - hi) - lo) * rstd, 0.0)
+        g, gain = load(dy + offsets, mask, ACC), load_gain(weight, feature, feature < count, weight_offset, ACC)
+        if partials is not None:
+            own = partials + tl.program_id(0).to(tl.int64) * outer + feature
+            tl.store(own, tl.sum(g, 0, keep_dims=True), mask=feature < count)
+            own += tl.num_programs(0).to(tl.int64) * outer
+            tl.store(own, tl.sum(g * xhat, 0, keep_dims=True), mask=feature < count)
+        totals += g * gain
+        products += g * gain * xhat
+    if dx is not None:
+        share = 1.0 / count.to(ACC)
+        constant, slope = row_sum(totals) * share if CENTER else 0.0, row_sum(products) * share
+        for step in range(tl.cdiv(count, BLOCK_R)):
+            offsets, mask = tile_at(walk, step, BLOCK_R, True)
+            feature = step * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+            xhat = ((load(x + offsets, mask, ACC) - hi) - lo) * rstd
+            g = load(dy + offsets, mask, ACC) * load_gain(weight, feature, feature < count, weight_offset, ACC)
+            store(dx + offsets, (g - constant - xhat * slope) * rstd, mask)
+
+
+_forward, _backward = Launcher(columns_forward_kernel), Launcher(columns_backward_kernel)
+
+
+def _bind(launcher: Launcher, norm: ColumnNorm, examples: tuple[Tensor | None, ...]) -> tuple[Launch, int]:
+    """The launch, and its number of programs."""
+    tiling = plans.channel_tiling(norm.view)
+    build = launcher.build(tiling.warps, examples, **tiling.constants, CENTER=norm.center)
+    span = tiling.steps * tiling.constants["BLOCK_R"]
+    return build.bind(
+        tiling.columns, **norm.view._asdict(), span=span, eps=norm.eps, weight_offset=norm.weight_offset
+    ), tiling.columns
+
+
+def columns_forward(norm: ColumnNorm, given: RowOperands, results: RowResults) -> Launch:
+    normalize, _ = _bind(_forward, norm, (given.x, given.weight, given.bias, results.y, results.stats))
+    return lambda x, residual, weight, bias, gate, y, total, stats: normalize(x, weight, bias, y, stats)
+
+
+def columns_backward(norm: ColumnNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch:
+    wants_sums, features = wanted.dweight is not None or wanted.dbias is not None, norm.view.outer
+    examples = (given.x, given.weight, given.stats, given.dy, wanted.dx, given.stats if wants_sums else None)
+    differentiate, programs = _bind(_backward, norm, examples)
+    if wants_sums:
+        finish = bind_finish(
+            ChannelView(1, 1, features, 1), programs, given.stats, wanted.dweight, wanted.dbias, None, None
+        )
+        new_partials = scratch(given.stats, 2 * programs * features)
+
+    def launch(
+        x: Tensor, weight: Tensor | None, bias: None, gate: None, stats: Tensor, dy: Tensor, dtotal: None,
+        dx: Tensor | None, dresidual: None, dweight: Tensor | None, dbias: Tensor | None, dgate: None,
+    ) -> None:  # fmt: skip
+        partials = new_partials() if wants_sums else None
+        differentiate(x, weight, stats, dy, dx, partials)
+        if wants_sums:
+            finish(partials, dweight, dbias, None, None)
+
+    return launch

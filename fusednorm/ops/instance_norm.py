@@ -1,0 +1,82 @@
+"""Plans InstanceNorm on the channel passes, as GroupNorm with one channel in each group."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusednorm.kernels.contracts import ChannelOperands
+from fusednorm.ops import channels, checks, dispatch, native, reference
+from fusednorm.ops.activations import activate
+from fusednorm.ops.batch_norm import batch_norm
+from fusednorm.ops.cache import Run, planned
+from fusednorm.ops.dispatch import Path
+
+OP = "instance_norm"
+# use_input_stats, momentum, eps, activation, negative_slope: as the caller gave them.
+Options = tuple[bool, float, float, str | None, float]
+
+
+def _update_running(instances: reference.Moments, x: Tensor, mean: Tensor, var: Tensor, momentum: float) -> None:
+    """Towards the average over the batch."""
+    if x.numel():
+        means, variances = (values.reshape(x.shape[:2]).mean(0) for values in (instances.mean, instances.variance))
+        reference.update_running(reference.Moments(means, variances, math.prod(x.shape[2:])), mean, var, momentum, None)
+
+
+def _plan(
+    options: Options,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
+) -> Run:  # fmt: skip
+    use_input_stats, momentum, eps, name, negative_slope = options
+    checks.tensors(OP, x, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+    activation = checks.activation(OP, name, negative_slope)
+    path, backend, _ = dispatch.route(OP, x, weight, bias, running_mean, running_var)
+    if path is Path.TORCH:
+        return lambda x, weight, bias, *buffers: (
+            native.batch_norm(
+                x, buffers, weight, bias, use_input_stats, momentum, eps, activation, None, F.instance_norm
+            ),
+            None,
+        )
+    if x.dim() < 2:
+        raise RuntimeError(f"{OP}: input must have at least 2 dimensions, but got {x.dim()}")
+    if use_input_stats and math.prod(x.shape[2:]) == 1:
+        raise ValueError(f"{OP}: Expected more than 1 spatial element when training, got input size {x.shape}")
+    channels.check_forward(OP, ChannelOperands(x, None, weight, bias, running_mean, running_var, None))
+    checks.running_statistics(OP, running_mean, running_var, use_input_stats)
+    if not x.is_contiguous():  # torch's result is contiguous, whatever the input
+        return lambda x, *others: instance_norm(options, x.contiguous(), *others)
+    if not use_input_stats:
+        frozen = (False, 0.0, eps, name, negative_slope, None)
+        return lambda x, weight, bias, *buffers: batch_norm(frozen, x, None, weight, bias, *buffers, None)
+    spec = channels.ChannelSpec(OP, x.shape[1], checks.epsilon(OP, eps), *activation, x.dtype, backend)
+    momentum = checks.number(OP, "momentum", momentum)
+
+    def differentiably(*operands: Any) -> Sequence[Any]:
+        x, weight, bias, running_mean, running_var = operands
+        xhat, _, moments = reference.standardize_channels(x, spec.groups, spec.eps, None, None)
+        if running_mean is not None:
+            _update_running(moments, x, running_mean, running_var, momentum)
+        return activate(reference.channel_affine(xhat, weight, bias, None), activation).to(x.dtype), None
+
+    if path is Path.REFERENCE:
+        return differentiably
+    # Only the custom op hands back its statistics.
+    given = ChannelOperands(x, None, weight, bias, None, None, None)
+    norm = channels.OPERATION.plan(path if running_mean is None else Path.CUSTOM_OP, given, spec)
+
+    def run(*operands: Any) -> Sequence[Any]:
+        x, weight, bias, running_mean, running_var = operands
+        y, stats = norm(x, None, weight, bias, None, None, None)
+        if running_mean is not None:
+            _update_running(channels.moments_in(stats), x, running_mean, running_var, momentum)
+        return y, None
+
+    return run
+
+
+# (options, x, weight, bias, running_mean, running_var) -> y, and a value of no use to the caller.
+instance_norm = planned(_plan)
