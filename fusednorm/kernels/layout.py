@@ -172,4 +172,4 @@ def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Strides:
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     if list(order) == sorted(order):
         return tensor.contiguous()
-    return tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+    return tensor.permute(*order).contiguous().permute([order.index(d) for d in range(len(order))])

@@ -72,6 +72,17 @@ def _tanh_gelu_argument(z: Vector) -> Vector:
 
 
 @subroutine
+def _silu(z: Vector) -> Vector:
+    return _times_sigmoid(z, z)
+
+
+@subroutine
+def _silu_slope(z: Vector) -> Vector:
+    sigmoid = _times_sigmoid(full(z, 1), z)
+    return sigmoid * fma(z, 1 - sigmoid, 1)
+
+
+@subroutine
 def _other(z: Vector, code: int, negative_slope: float) -> Vector:
     if code == RELU6:
         return where(z < 0, 0, where(z > 6, 6, z))
@@ -81,7 +92,7 @@ def _other(z: Vector, code: int, negative_slope: float) -> Vector:
         return z * where(z < -3, 0, where(z > 3, 1, (z + 3) * (1 / 6)))
     if code == GELU:
         return z * _normal(z)[0]
-    return _times_sigmoid(full(z, 1) if code == SIGMOID else z, _tanh_gelu_argument(z) if code == GELU_TANH else z)
+    return _times_sigmoid(full(z, 1), z) if code == SIGMOID else _times_sigmoid(z, _tanh_gelu_argument(z))
 
 
 @subroutine
@@ -98,7 +109,7 @@ def _through_other(dy: Vector, z: Vector, code: int, negative_slope: float) -> V
     sigmoid = _times_sigmoid(full(z, 1), _tanh_gelu_argument(z) if code == GELU_TANH else z)
     if code == SIGMOID:
         return dy * sigmoid * (1 - sigmoid)
-    inner_slope = z * fma(z * z, 3 * TANH_GELU_CUBIC, TANH_GELU_LINEAR) if code == GELU_TANH else z
+    inner_slope = z * fma(z * z, 3 * TANH_GELU_CUBIC, TANH_GELU_LINEAR)
     return dy * sigmoid * fma(inner_slope, 1 - sigmoid, 1)
 
 
@@ -107,7 +118,9 @@ def activate(z: Vector, activation: tuple[int, float]) -> Vector:
     code, negative_slope = activation
     if code == NONE:
         return z
-    return where(z < 0, 0, z) if code == RELU else _other(z, code, negative_slope)
+    if code == RELU:
+        return where(z < 0, 0, z)
+    return _silu(z) if code == SILU else _other(z, code, negative_slope)
 
 
 @inlined
@@ -115,4 +128,6 @@ def through_activation(dy: Vector, z: Vector, activation: tuple[int, float]) -> 
     code, negative_slope = activation
     if code == NONE:
         return dy
-    return where(z <= 0, 0, dy) if code == RELU else _through_other(dy, z, code, negative_slope)
+    if code == RELU:
+        return where(z <= 0, 0, dy)
+    return dy * _silu_slope(z) if code == SILU else _through_other(dy, z, code, negative_slope)

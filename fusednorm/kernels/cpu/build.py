@@ -41,7 +41,7 @@ def compile_function(function: Any, arguments: tuple[Any, ...], variant: str) ->
             # Numba numbers its symbols by process, so code from several needs names that differ anyway.
             named = FunctionType(function.__code__, function.__globals__)
             named.__qualname__ = name
-            build = CFunc(named, (arguments, types.void), locals={}, options={"error_model": "numpy"})
+            build: Any = CFunc(named, (arguments, types.void), locals={}, options={"error_model": "numpy"})
             build._cache = disk.Entry(name)
             build.compile()
             _builds[name] = build

@@ -114,9 +114,8 @@ def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: Channel
     tiles, bundles, slabs, geometry = tiling(view)
     activation, mean_only = ACTIVATIONS.index(norm.activation.name), source is Source.MEAN_ONLY
     states = results.stats if source is Source.BATCH else None
-    arguments = ChannelsForward(
-        *given, *results, states, geometry, *norm.report, activation, norm.activation.negative_slope, mean_only
-    )
+    numbers = (geometry, *norm.report, activation, norm.activation.negative_slope, mean_only)
+    arguments = ChannelsForward._make((*given, *results, states, *numbers))
     if source is Source.BATCH:
         job = _standardize.bind(arguments, (tiles, bundles, tiles), view.numel, slabs)
         new_states = scratch(results.stats, geometry.parts * STATE_PLANES * view.slots)
