@@ -1,21 +1,25 @@
 """Every private name of torch that fusednorm uses, and the shims for fx and TorchScript."""
 
 import functools
-from collections.abc import Callable, Sequence
-from types import FunctionType, NoneType
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import BuiltinFunctionType, FunctionType, NoneType, SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import guards
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.fx import Proxy
 from torch.jit._builtins import _register_builtin
+from torch.nn.modules import batchnorm, normalization
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 P = ParamSpec("P")
@@ -24,6 +28,8 @@ T = TypeVar("T")
 BatchNormBase = _BatchNorm
 InstanceNormBase = _InstanceNorm
 NormBase = _NormBase
+# From where they are defined, since other libraries replace the names in torch.nn.
+TORCH_NORMS = (_NormBase, normalization.LayerNorm, normalization.RMSNorm, normalization.GroupNorm)
 CUDA_AUTOCASTS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 TRACED_TENSORS = (FakeTensor, FunctionalTensor)
@@ -34,11 +40,19 @@ has_storage = torch._C._has_storage
 is_jit_tracing = torch._C._is_tracing
 profiler_range = torch._C._profiler._RecordFunctionFast
 real_tensors = _disable_current_modes
+fake_tensors = FakeTensorMode
 transforms_active = torch._C._are_functorch_transforms_active
 
 
 def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def has_function_modes() -> bool:
+    """Other than the one that sets a default device."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    return not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def is_profiling() -> bool:
@@ -138,6 +152,17 @@ def renamed(function: Any, name: str) -> Any:
     return copy
 
 
+def scripted_as(method: Callable[..., Any], original: Any) -> Any:
+    """`method`, with the signature of `original`, whose source TorchScript then compiles in its place."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    # TorchScript follows `__wrapped__` to the source, but looks its names up in the globals of what it was given.
+    namespace = getattr(original, "__globals__", globals())
+    return functools.wraps(original)(FunctionType(forward.__code__, namespace, closure=forward.__closure__))
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` does more than its class's `forward`, so that a fusion may not bypass it."""
     return bool(
@@ -162,3 +187,55 @@ def awaited(tensor: Tensor) -> Tensor:
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def is_torch_function(value: object) -> bool:
+    return isinstance(value, BuiltinFunctionType) and str(value.__module__).startswith("torch")
+
+
+def is_norm_module(module: nn.Module) -> bool:
+    return isinstance(module, TORCH_NORMS) or hasattr(module, "_original_class")
+
+
+def has_a_class_of_its_own(module: nn.Module) -> bool:
+    """`parametrize` and `fully_shard` make one, and count on its bases later."""
+    return nn.utils.parametrize.is_parametrized(module) or any(
+        kind.__name__ == "FSDPModule" for kind in type(module).__mro__
+    )
+
+
+def is_synchronised(module: nn.Module) -> bool:
+    """Whether its batch statistics are those of a process group."""
+    return isinstance(module, batchnorm.SyncBatchNorm) or "_synchronised_over" in vars(module)
+
+
+def group_of(module: Any) -> Any:
+    return module.process_group if isinstance(module, batchnorm.SyncBatchNorm) else module._synchronised_over
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback for each operator that refuses its shapes."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def let_ddp_accept(kind: type) -> None:
+    """DistributedDataParallel refuses any SyncBatchNorm on a CPU, since torch's own cannot run there."""
+    ddp: Any = nn.parallel.DistributedDataParallel
+    if (refuse := getattr(ddp, "_passing_sync_batchnorm_handle", None)) is None:
+        return
+
+    @functools.wraps(refuse)
+    def refuse_the_others(self: Any, module: nn.Module) -> None:
+        refuse(self, SimpleNamespace(modules=lambda: (m for m in module.modules() if not isinstance(m, kind))))
+
+    ddp._passing_sync_batchnorm_handle = refuse_the_others
