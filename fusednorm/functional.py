@@ -1,7 +1,6 @@
 """The norms as functions. Positional arguments are torch's; fusions are keyword-only."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from fusednorm.ops import checks
 from fusednorm.ops.batch_norm import batch_norm as _batch_norm
 from fusednorm.ops.group_norm import group_norm as _group_norm
 from fusednorm.ops.instance_norm import instance_norm as _instance_norm
-from fusednorm.ops.row_norm import NO_EXTRAS, Extras, modulated
+from fusednorm.ops.row_norm import NO_EXTRAS, Extras, modulated, moved_last
 from fusednorm.ops.row_norm import row_norm as _row_norm
 
 __all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
@@ -33,7 +32,7 @@ def _with_fusions(
         (dim,) = checks.reduced_dims(op, (dim,), x.dim())
         if isinstance(normalized_shape, tuple | list) and len(normalized_shape) != 1:
             raise RuntimeError(f"{op}: with dim, normalized_shape must have one size, but got {normalized_shape}")
-        x, gate, scale, shift = (_moved_last(op, tensor, dim, x) for tensor in (x, gate, scale, shift))
+        x, gate, scale, shift = (moved_last(tensor, dim, x.dim()) for tensor in (x, gate, scale, shift))
         order = () if x.is_contiguous() else (*range(dim), x.dim() - 1, *range(dim, x.dim() - 1))
     if modulates:
         rank = len(checks.trailing_shape(op, x, normalized_shape))
@@ -51,12 +50,6 @@ def _with_fusions(
     )
     y, _, _ = _row_norm(options, x, None, weight, bias, gate)
     return y if dim is None else y.movedim(-1, dim)
-
-
-def _moved_last(op: str, tensor: Any, dim: int, x: Tensor) -> Any:
-    if tensor is not None and tensor.dim() > x.dim():
-        raise RuntimeError(f"{op}: a gate, scale or shift of shape {list(tensor.shape)} has more dimensions than input")
-    return None if tensor is None else tensor[(None,) * (x.dim() - tensor.dim())].movedim(dim, -1)
 
 
 @compat.fx_leaf

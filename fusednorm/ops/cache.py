@@ -33,17 +33,22 @@ _forgetters: list[Callable[[], None]] = []
 Plan = tuple[Callable[..., Sequence[Tensor]], Callable[..., bool], list[tuple[int, int, int]], Run]
 
 
+def requested_backend() -> Hashable:
+    """It changes whenever the choice of back end does."""
+    return choice.name or _environment.get(_VARIABLE)
+
+
 def forget_plans() -> None:
     for forget in _forgetters:
         forget()
 
 
-def _can_be_kept(tensors: Sequence[Tensor], options: Sequence[object]) -> bool:
+def can_be_kept(tensors: Sequence[Tensor], options: Sequence[object]) -> bool:
     if compat.dispatch_modes() or compat.transforms_active() or compat.is_jit_tracing():
         return False
     if torch.compiler.is_compiling() or any(isinstance(option, Tensor) for option in options):
         return False
-    return all(compat.with_memory(tensor) is tensor for tensor in tensors)
+    return all(isinstance(tensor, Tensor) and compat.with_memory(tensor) is tensor for tensor in tensors)
 
 
 def planned(planner: Callable[..., Run], names: Sequence[str] | None = None) -> Callable[..., Sequence[Any]]:
@@ -64,7 +69,7 @@ def planned(planner: Callable[..., Run], names: Sequence[str] | None = None) -> 
             checks.has_memory(name, operand)
         run, present = planner(options, *operands), picker(operands)
         tensors = present(operands)
-        if plans is not None and _can_be_kept(tensors, options) and (matches := compat.guard_for(tensors))(*tensors):
+        if plans is not None and can_be_kept(tensors, options) and (matches := compat.guard_for(tensors))(*tensors):
             extents = [(place, t.itemsize, checks.extent(t)) for place, t in enumerate(operands) if t is not None]
             # One step, so other threads need no lock.
             plans[:] = (present, matches, extents, run), *plans[: VARIANTS_KEPT - 1]

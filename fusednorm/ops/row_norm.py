@@ -47,6 +47,13 @@ def modulated(
     return weight, weight_offset, bias
 
 
+def moved_last(tensor: Any, dim: int, dims: int) -> Any:
+    """An operand that broadcasts to `dims` dimensions, with `dim` of those moved to the end."""
+    if tensor is None or tensor.dim() > dims:  # a later check names it
+        return tensor
+    return (tensor if tensor.dim() == dims else tensor[(None,) * (dims - tensor.dim())]).movedim(dim, -1)
+
+
 def _centers(op: str) -> bool:
     return op.endswith("layer_norm")
 

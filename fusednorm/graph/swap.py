@@ -1,0 +1,41 @@
+"""Runs a forward as it is, but for torch's norm operators. This is for calls that no recording can serve."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from fusednorm import functional
+from fusednorm.graph.calls import channel_norm
+from fusednorm.kernels.contracts import NO_ACTIVATION
+
+
+class SwappedOperators(TorchFunctionMode):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def _batch_norm(
+        self, input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+        training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+    ) -> Any:  # fmt: skip
+        tensors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
+        return channel_norm(
+            "batch_norm", self.module, input, NO_ACTIVATION, **tensors, training=training, momentum=momentum, eps=eps
+        )
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is F.batch_norm:
+            return self._batch_norm(*args, **kwargs)
+        if function is F.group_norm and args:
+            x, *others = args
+            return functional.group_norm(x.contiguous() if x.is_cuda else x, *others, **kwargs)
+        if function is F.layer_norm:
+            return functional.layer_norm(*args, **kwargs)
+        if function is F.rms_norm:
+            return functional.rms_norm(*args, **kwargs)
+        if function is F.instance_norm:
+            return functional.instance_norm(*args, **kwargs)
+        return function(*args, **kwargs)
