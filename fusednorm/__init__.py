@@ -2,7 +2,8 @@
 
 from fusednorm import functional
 from fusednorm.adapters import register_adapter
-from fusednorm.conversion import convert, explain, revert
+from fusednorm.conversion import convert, revert
+from fusednorm.explanation import explain
 from fusednorm.fusions import AddNorm, NormActivation
 from fusednorm.modules import (
     BatchNorm1d,

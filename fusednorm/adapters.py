@@ -1,64 +1,32 @@
-"""Fused forwards for norm classes of other libraries, and of users.
+"""The subclass that `convert` gives a norm of another library's, or of a user's.
 
-Libraries' classes are known by name, so none of them is imported.
+Its forward is an adapter that the user registered, or else a replay of the original's on the kernels.
 """
 
-import inspect
+import copy
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
-from fusednorm import compat, functional
-from fusednorm.kernels.contracts import Activation
-from fusednorm.modules import run_batch_norm
+from fusednorm import compat
+from fusednorm.graph.nodes import leaves, mapped
+from fusednorm.graph.replay import replay
+from fusednorm.ops.cache import can_be_kept
 
 Adapter = Callable[..., Any]
-_ACTIVATION_NAMES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.GELU: "gelu"}
-
-
-def _llama(module: Any, x: Tensor) -> Tensor:
-    weight = module.weight
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    return functional.rms_norm(x, weight.shape, weight, module.variance_epsilon, out_dtype=dtype)
-
-
-def _gemma(module: Any, x: Tensor) -> Tensor:
-    return functional.rms_norm(x, module.weight.shape, module.weight, module.eps, weight_offset=1.0, out_dtype=x.dtype)
-
-
-def _timm_batch_norm_act(module: Any, x: Tensor) -> Tensor:
-    if x.dim() != 4:
-        raise AssertionError(f"expected 4D input (got {x.dim()}D input)")  # timm's exception type
-    drop, act = module.drop, module.act
-    name = _ACTIVATION_NAMES.get(type(act)) if getattr(act, "approximate", "none") == "none" else None
-    if name is None or type(drop) is not nn.Identity or compat.has_hooks(act) or compat.has_hooks(drop):
-        return act(drop(run_batch_norm(module, x)))
-    return run_batch_norm(module, x, Activation(name))
-
-
-_BY_NAME: dict[str, Adapter] = {"timm.layers.norm_act.BatchNormAct2d": _timm_batch_norm_act} | {
-    f"transformers.models.{package}.modeling_{package}.{family}RMSNorm": adapter
-    for package, family, adapter in [
-        ("llama", "Llama", _llama),
-        ("mistral", "Mistral", _llama),
-        ("mixtral", "Mixtral", _llama),
-        ("qwen2", "Qwen2", _llama),
-        ("qwen2_moe", "Qwen2Moe", _llama),
-        ("qwen3", "Qwen3", _llama),
-        ("qwen3_moe", "Qwen3Moe", _llama),
-        ("gemma", "Gemma", _gemma),
-        ("gemma2", "Gemma2", _gemma),
-        ("gemma3", "Gemma3", _gemma),
-    ]
-}
 _registered: dict[type[nn.Module], Adapter] = {}
 
 
 def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
-    """Make `convert` run modules of exactly this class as `forward(module, *args, **kwargs)`."""
+    """Make `convert` run modules of exactly this class as `forward(module, *args, **kwargs)`.
+
+    The first call for each mix of dtypes also runs the original forward, and warns if the results differ.
+    """
     if not (isinstance(module_type, type) and issubclass(module_type, nn.Module)):
         raise TypeError(f"register_adapter: module_type must be a subclass of nn.Module, but got {module_type!r}")
     if not callable(forward):
@@ -66,45 +34,121 @@ def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
     _registered[module_type] = forward
 
 
+def has_adapter(kind: type) -> bool:
+    return kind in _registered
+
+
 class Adapted:
     """Marks the subclass that `convert` makes of an adapted class."""
 
+    _original_class: type[nn.Module]
+    _has_own_formula: bool  # whether it runs a registered adapter
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The subclass cannot be imported by name, so a pickle names the original.
-        return new_adapted, (original_class(type(self)),), self.__getstate__()
+        return new_registered if self._has_own_formula else new_adapted, (self._original_class,), self.__getstate__()
+
+    def __prepare_scriptable__(self: Any) -> Any:
+        if "_synchronised_over" in vars(self):
+            raise RuntimeError(f"TorchScript cannot synchronise a {type(self).__name__}: script a copy that is not")
+        inherited = getattr(super(), "__prepare_scriptable__", None)
+        return self if inherited is None else inherited()
+
+    def _get_name(self) -> str:
+        return f"Fused{type(self).__name__}"
 
 
-def original_class(adapted: type) -> type[nn.Module]:
-    return adapted.__bases__[1]
+def adapted_class(original: Any) -> Any:
+    return _subclass(original, _registered.get(original))
 
 
 def new_adapted(original: type[nn.Module]) -> nn.Module:
+    """Pickles refer to this function by name."""
+    adapted = adapted_class(original)
+    if original in torch.serialization.get_safe_globals():  # a load with weights_only checks the class of each object
+        torch.serialization.add_safe_globals([(adapted, f"{__name__}.{id(adapted)}")])
+    return object.__new__(adapted)
+
+
+def new_registered(original: type[nn.Module]) -> nn.Module:
     """Pickles refer to this function by name. With no adapter at hand, they load as the original class."""
-    return object.__new__(adapted_class(original) or original)
+    return new_adapted(original) if has_adapter(original) else object.__new__(original)
 
 
-def adapted_class(original: type) -> type[nn.Module] | None:
-    adapter = _registered.get(original) or _BY_NAME.get(f"{original.__module__}.{original.__qualname__}")
-    return None if adapter is None else _subclass(original, adapter)
+def _run_aside(module: Any, args: Any, kwargs: Any) -> Any:
+    """The original's result, with no effect on the module, the arguments or the random numbers."""
+    shared = {id(parameter): parameter for parameter in module.parameters()}
+    twin = object.__new__(module._original_class)
+    vars(twin).update({k: v for k, v in vars(module).items() if k != "forward"})
+    vars(twin).update(copy.deepcopy({name: vars(module)[name] for name in ("_buffers", "_modules")}, shared))
+    args, kwargs = mapped(lambda value: value.clone() if isinstance(value, Tensor) else value, (args, kwargs))
+    gpus = {tensor.device for tensor in leaves((args, kwargs)) if isinstance(tensor, Tensor) and tensor.is_cuda}
+    with torch.random.fork_rng(list(gpus)):
+        return twin.forward(*args, **kwargs)
+
+
+def _difference(got: Any, want: Any, coarsest: float) -> str | None:
+    ours, theirs = ([leaf for leaf in leaves(result) if isinstance(leaf, Tensor)] for result in (got, want))
+    kinds = [", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors) for tensors in (ours, theirs)]
+    if kinds[0] != kinds[1]:
+        return f"it returns {kinds[0]}, not {kinds[1]}"
+    for mine, original in zip(ours, theirs, strict=True):
+        if original.is_floating_point() and original.numel() and original.isfinite().all():
+            error = ((mine.double() - original.double()).norm() / original.double().norm().clamp(min=1e-300)).item()
+            if not error <= max(2 * max(coarsest, torch.finfo(original.dtype).eps), 1e-4):
+                return f"its result is off by {error:.2%}"
+    return None
+
+
+def _checked(adapter: Adapter) -> Adapter:
+    seen: set[tuple[torch.dtype, ...]] = set()
+
+    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return adapter(module, *args, **kwargs)
+        tensors = [t for t in (*args, *kwargs.values(), *module.parameters()) if isinstance(t, Tensor)]
+        dtypes = tuple([tensor.dtype for tensor in tensors])
+        if dtypes in seen or not can_be_kept(tensors, ()) or any(tensor.is_meta for tensor in tensors):
+            return adapter(module, *args, **kwargs)
+        if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
+            return adapter(module, *args, **kwargs)
+        seen.add(dtypes)
+        try:
+            with torch.no_grad():
+                want = _run_aside(module, args, kwargs)
+        except Exception as error:
+            warnings.warn(
+                f"the adapter for {type(module).__name__} is unchecked: the original raised {error!r}", stacklevel=2
+            )
+            return adapter(module, *args, **kwargs)
+        got = adapter(module, *args, **kwargs)
+        with torch.no_grad():
+            coarsest = max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
+            if difference := _difference(got, want, coarsest):
+                warnings.warn(
+                    f"the adapter for {type(module).__name__} differs from its forward: {difference}", stacklevel=2
+                )
+        return got
+
+    return run
 
 
 @cache
-def _subclass(original: type[nn.Module], adapter: Adapter) -> type[nn.Module]:
+def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:
+    registered = None if adapter is None else _checked(adapter)
+
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and compat.is_fx_leaf(self, args[0]):
-            return compat.fx_call(self, *args, **kwargs)
-        return adapter(self, *args, **kwargs)
+        if args and isinstance(args[0], Proxy):
+            if compat.is_fx_leaf(self, args[0]):
+                return compat.fx_call(self, *args, **kwargs)
+            if registered is None:
+                return original.forward(self, *args, **kwargs)
+        if registered is None:
+            return replay(self, original.forward, args, kwargs)
+        return registered(self, *args, **kwargs)
 
-    def scriptable_forward(self: Any, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self._fused_forward(x)
-        return self._original_forward(x)
-
-    members: dict[str, Any] = {"forward": _fused_forward, "_fused_forward": _fused_forward}
-    names = tuple(inspect.signature(original.forward).parameters)
-    if len(names) == 2 == original.forward.__code__.co_argcount:
-        # TorchScript cannot take *args. Callers may pass the one argument by the original's name.
-        scriptable_forward.__code__ = scriptable_forward.__code__.replace(co_varnames=names)
-        members["forward"] = scriptable_forward
-        members["_original_forward"] = compat.renamed(original.forward, "_original_forward")
-    return type(f"Fused{original.__name__}", (Adapted, original), members)
+    # The name and the signature stay, for wrap policies and for callers that look at either.
+    members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
+    members |= {"_original_class": original, "_has_own_formula": adapter is not None}
+    members["forward"] = compat.scripted_as(_fused_forward, original.forward)
+    return type(original.__name__, (Adapted, original), members)

@@ -4,6 +4,8 @@ The norm stays an ordinary child. If a tool replaces it, or hooks it, the contai
 same steps one by one and the result is still right.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,6 +16,7 @@ from fusednorm.modules import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
+    Fused,
     GroupNorm,
     InstanceNorm1d,
     InstanceNorm2d,
@@ -27,6 +30,10 @@ from fusednorm.ops.checks import FLOATS
 
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
 _OTHER_NORMS = (GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm)
+
+
+def _can_bypass(norm: nn.Module, x: Tensor) -> bool:
+    return isinstance(norm, Fused) and not (compat.has_hooks(norm) or norm._is_diverted(x))
 
 
 def _can_fuse(x: object, residual: object) -> bool:
@@ -49,12 +56,12 @@ class NormActivation(nn.Module):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
-            norm = self.norm
+            norm: Any = self.norm
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
-            if isinstance(input, Tensor) and not compat.has_hooks(norm):
+            if isinstance(input, Tensor) and _can_bypass(norm, input):
                 if type(norm) in _BATCH_NORMS and (residual is None or _can_fuse(input, residual)):
-                    return norm._activated(input, Activation(self.activation, self.negative_slope), residual)  # type: ignore[operator]
+                    return norm._activated(input, Activation(self.activation, self.negative_slope), residual)
                 if type(norm) in _OTHER_NORMS and residual is None:
                     return norm._activated(input, Activation(self.activation, self.negative_slope))
         y = self.norm(input)
@@ -87,10 +94,10 @@ class AddNorm(nn.Module):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():
-            norm = self.norm
+            norm: Any = self.norm
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
-            if type(norm) in (LayerNorm, RMSNorm) and _can_fuse(input, residual) and not compat.has_hooks(norm):
-                return norm._added(input, residual)  # type: ignore[operator]
+            if type(norm) in (LayerNorm, RMSNorm) and _can_fuse(input, residual) and _can_bypass(norm, input):
+                return norm._added(input, residual)
         total = input if residual is None else input + residual
         return self.norm(total), total

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn import functional as F
+from torch.nn.modules import batchnorm, instancenorm, normalization
 
-from fusednorm import compat, functional
+from fusednorm import adapters, compat, functional
+from fusednorm.graph.probe import probe
+from fusednorm.graph.standin import original_class
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.activations import activate
@@ -20,18 +23,56 @@ from fusednorm.ops.batch_norm import batch_norm
 from fusednorm.ops.row_norm import NO_EXTRAS, row_norm
 
 
-class _RowNorm(nn.Module):
+def is_stock(forward: Any) -> bool:
+    """Whether this is torch's own `forward`, and not one that a program put in its place."""
+    return getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
+
+
+class Fused(nn.Module):
+    """What all these classes share."""
+
+    _original_class: Any
+    _stock_forward: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__ == __name__ and hasattr(nn, cls.__name__):
+            cls._original_class = cls.__bases__[-1]
+            forward = cls._original_class.forward
+            cls._stock_forward = [forward if is_stock(forward) else None]  # in a list, or it would be a method
+
+    def _get_name(self) -> str:
+        return f"Fused{type(self).__name__}"
+
+    def _is_diverted(self, input: Any) -> bool:
+        """Whether fx is tracing, or the forward of torch's class has been replaced."""
+        return isinstance(input, Proxy) or self._original_class.forward is not self._stock_forward[0]
+
+    def _diverted(self: Any, input: Any) -> Any:
+        if compat.is_fx_leaf(self, input):
+            return compat.fx_call(self, input)
+        if self._original_class.forward is not self._stock_forward[0]:
+            return self._original_class.forward(self, input)
+        return self._activated(input, NO_ACTIVATION)
+
+
+class _RowNorm(Fused):
     out_dtype: Any = None
+    __jit_unused_properties__ = ["_has_own_formula"]  # noqa: RUF012
+
+    @property
+    def _has_own_formula(self) -> bool:
+        return self.out_dtype is not None or bool(getattr(self, "weight_offset", 0))
 
     def extra_repr(self) -> str:
         extras = [name for name in ("weight_offset", "out_dtype") if getattr(self, name, None)]
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in extras)
 
 
-class LayerNorm(_RowNorm, nn.LayerNorm):
+class LayerNorm(_RowNorm, normalization.LayerNorm):
     """`torch.nn.LayerNorm` on fused kernels. `out_dtype` sets the result's dtype, even under autocast."""
 
-    __constants__ = [*nn.LayerNorm.__constants__, "out_dtype"]  # noqa: RUF012
+    __constants__ = [*normalization.LayerNorm.__constants__, "out_dtype"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -50,12 +91,8 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if isinstance(input, Proxy):
-                return (
-                    compat.fx_call(self, input)
-                    if compat.is_fx_leaf(self, input)
-                    else self._activated(input, NO_ACTIVATION)
-                )
+            if self._is_diverted(input):
+                return self._diverted(input)
             # Not through `functional`, whose two frames would add a twentieth to a small call.
             options = ("layer_norm", self.normalized_shape, self.eps, 0.0, self.out_dtype, NO_EXTRAS)
             return row_norm(options, input, None, self.weight, self.bias, None)[0]
@@ -73,10 +110,10 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
         return functional.add_layer_norm(x, residual, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype)
 
 
-class RMSNorm(_RowNorm, nn.RMSNorm):
+class RMSNorm(_RowNorm, normalization.RMSNorm):
     """`torch.nn.RMSNorm` on fused kernels. It scales by `weight + weight_offset`, which starts as 1."""
 
-    __constants__ = [*nn.RMSNorm.__constants__, "out_dtype", "weight_offset"]  # noqa: RUF012
+    __constants__ = [*normalization.RMSNorm.__constants__, "out_dtype", "weight_offset"]  # noqa: RUF012
     weight_offset = 0.0
 
     def __init__(
@@ -101,9 +138,7 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return (
-                compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, NO_ACTIVATION)
-            )
+            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
         weight = self.weight
         if weight is not None:  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
             if self.weight_offset != 0.0:
@@ -129,19 +164,17 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         return functional.add_rms_norm(x, residual, shape, self.weight, self.eps, weight_offset=offset, out_dtype=dtype)
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(Fused, normalization.GroupNorm):
     """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last."""
 
     # Set by `convert`. On CUDA torch's result is contiguous, and the code after it may call `.view`.
     _contiguous_on_cuda = False
 
-    _torch_forward = compat.renamed(nn.GroupNorm.forward, "_torch_forward")
+    _torch_forward = compat.renamed(normalization.GroupNorm.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return (
-                compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, NO_ACTIVATION)
-            )
+            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
         return self._torch_forward(input)
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
@@ -153,7 +186,7 @@ class GroupNorm(nn.GroupNorm):
         )
 
 
-class FusedInstanceNorm(compat.InstanceNormBase):
+class FusedInstanceNorm(Fused, compat.InstanceNormBase):
     """What the InstanceNorm modules share. torch's `forward` checks the input, and gives it a batch if it has none."""
 
     _torch_forward = compat.renamed(compat.InstanceNormBase.forward, "_torch_forward")
@@ -161,8 +194,8 @@ class FusedInstanceNorm(compat.InstanceNormBase):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
-            if compat.is_fx_leaf(self, input):
-                return compat.fx_call(self, input)
+            if self._is_diverted(input):
+                return self._diverted(input)
         return self._torch_forward(input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
@@ -189,15 +222,15 @@ class FusedInstanceNorm(compat.InstanceNormBase):
         return self._normalized(x, activation) if is_usual else activate(self._torch_forward(x), activation)
 
 
-class InstanceNorm1d(FusedInstanceNorm, nn.InstanceNorm1d):
+class InstanceNorm1d(FusedInstanceNorm, instancenorm.InstanceNorm1d):
     """`torch.nn.InstanceNorm1d` on fused kernels."""
 
 
-class InstanceNorm2d(FusedInstanceNorm, nn.InstanceNorm2d):
+class InstanceNorm2d(FusedInstanceNorm, instancenorm.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d` on fused kernels."""
 
 
-class InstanceNorm3d(FusedInstanceNorm, nn.InstanceNorm3d):
+class InstanceNorm3d(FusedInstanceNorm, instancenorm.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d` on fused kernels."""
 
 
@@ -221,16 +254,14 @@ def run_batch_norm(
     return y
 
 
-class FusedBatchNorm(compat.BatchNormBase):
+class FusedBatchNorm(Fused, compat.BatchNormBase):
     """What the BatchNorm modules share."""
 
     _torch_forward = compat.renamed(compat.BatchNormBase.forward, "_torch_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return (
-                compat.fx_call(self, input) if compat.is_fx_leaf(self, input) else self._activated(input, NO_ACTIVATION)
-            )
+            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
         return self._torch_forward(input)
 
     def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
@@ -238,23 +269,20 @@ class FusedBatchNorm(compat.BatchNormBase):
         return run_batch_norm(self, x, activation, residual)
 
 
-class BatchNorm1d(FusedBatchNorm, nn.BatchNorm1d):
+class BatchNorm1d(FusedBatchNorm, batchnorm.BatchNorm1d):
     """`torch.nn.BatchNorm1d` on fused kernels."""
 
 
-class BatchNorm2d(FusedBatchNorm, nn.BatchNorm2d):
+class BatchNorm2d(FusedBatchNorm, batchnorm.BatchNorm2d):
     """`torch.nn.BatchNorm2d` on fused kernels."""
 
 
-class BatchNorm3d(FusedBatchNorm, nn.BatchNorm3d):
+class BatchNorm3d(FusedBatchNorm, batchnorm.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on fused kernels."""
 
 
-class SyncBatchNorm(FusedBatchNorm):
-    """`torch.nn.SyncBatchNorm` on fused kernels, for gloo and CPU tensors as well as NCCL.
-
-    It is not a subclass of torch's, which DistributedDataParallel rejects on a CPU.
-    """
+class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm` on fused kernels, for gloo and CPU tensors as well as NCCL."""
 
     _local_forward = compat.renamed(compat.BatchNormBase.forward, "_local_forward")
 
@@ -271,10 +299,9 @@ class SyncBatchNorm(FusedBatchNorm):
         *,
         bias: bool = True,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, process_group, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
-        self.process_group = process_group
 
     def reset_parameters(self) -> None:
         # torch 2.11's assumes that a weight comes with a bias.
@@ -282,10 +309,6 @@ class SyncBatchNorm(FusedBatchNorm):
         for parameter, value in (self.weight, 1), (self.bias, 0):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
     def __prepare_scriptable__(self) -> "SyncBatchNorm":
         if self.training:
@@ -306,18 +329,32 @@ class SyncBatchNorm(FusedBatchNorm):
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """Replace every BatchNorm in `module`, as torch's method does.
 
-        A subclass with its own `forward` is left alone with a warning: replacing it would drop what it adds.
+        A subclass that only adds child modules, such as timm's BatchNormAct2d, is converted and synchronised in place.
+        Any other with its own `forward` is left alone with a warning: replacing it would drop what it adds.
         """
         replacements: dict[nn.Module, nn.Module] = {}
-        plain = (compat.BatchNormBase.forward, nn.SyncBatchNorm.forward, FusedBatchNorm.forward)
+        plain = (compat.BatchNormBase.forward, batchnorm.SyncBatchNorm.forward, FusedBatchNorm.forward)
         for name, norm in module.named_modules():
-            if isinstance(norm, compat.BatchNormBase) and type(norm).forward in plain:
-                replacements[norm] = nn.SyncBatchNorm.convert_sync_batchnorm(norm, process_group)
+            kind = original_class(type(norm))
+            if not isinstance(norm, compat.BatchNormBase):
+                continue
+            if type(norm).forward in plain:
+                replacements[norm] = batchnorm.SyncBatchNorm.convert_sync_batchnorm(norm, process_group)
                 replacements[norm].__class__ = cls
-            elif isinstance(norm, compat.BatchNormBase):
+            elif "forward" not in vars(norm) and not adapters.has_adapter(kind) and probe(norm).ends_with_batch_norm:
+                norm.__class__ = adapters.adapted_class(kind)
+                setattr(
+                    norm,
+                    "process_group" if isinstance(norm, batchnorm.SyncBatchNorm) else "_synchronised_over",
+                    process_group,
+                )
+            else:
                 message = f"{name or 'the module'} ({type(norm).__name__}) has its own forward and is not synchronised"
                 warnings.warn(message, stacklevel=2)
         for path, norm in list(module.named_modules(remove_duplicate=False)):
             if path and norm in replacements:
                 module.set_submodule(path, replacements[norm])
         return replacements.get(module, module)
+
+
+compat.let_ddp_accept(SyncBatchNorm)

@@ -1,6 +1,7 @@
 """Checks that run in every rank of a real process group, each against one process on the whole batch."""
 
 import copy
+import importlib.util
 import json
 import sys
 import traceback
@@ -170,6 +171,31 @@ def dtensor_input_with_plain_parameters():
         want = norm(x)
         with implicit_replication():
             assert_near(fusednorm.convert(norm)(distribute_tensor(x, mesh, [Shard(0)])).full_tensor(), want)
+
+
+@check
+def timms_batch_norm_act_is_synchronised_and_fused():
+    if not importlib.util.find_spec("timm"):
+        return
+    from timm.layers import BatchNormAct2d, convert_sync_batchnorm
+
+    x = randn(7, 3, 2, 2, offset=1)
+    ours = fusednorm.SyncBatchNorm.convert_sync_batchnorm
+    for synchronise in (
+        ours,
+        lambda m: ours(fusednorm.convert(m)),
+        lambda m: fusednorm.convert(convert_sync_batchnorm(m)),
+    ):
+        whole = BatchNormAct2d(3, act_layer=nn.SiLU).to(x.device)
+        norm = synchronise(copy.deepcopy(whole))
+        for sizes in [2, 5], [0, 7]:
+            with on_kernels("merge"):
+                y = norm(mine(x, sizes))
+            assert_near(y, mine(whole(x), sizes))
+            assert_near(norm.running_var, whole.running_var)
+        with torch.profiler.profile() as profile:
+            norm(mine(x, [0, 7]))
+        assert not any("silu" in event.name for event in profile.events())
 
 
 @check

@@ -1,7 +1,9 @@
 import contextlib
 import copy
+import inspect
 import io
 import pickle
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -69,24 +71,121 @@ def test_on_cuda_a_view_may_follow_a_converted_group_norm():
     assert fusednorm.convert(nn.GroupNorm(2, 8))(on_cpu).stride() == nn.GroupNorm(2, 8)(on_cpu).stride()
 
 
-def test_unknown_norms_are_skipped_and_explained():
-    patched = nn.LayerNorm(2)
+def rows(model):
+    return [" ".join(line.split()) for line in fusednorm.explain(model).splitlines()]
+
+
+def test_explain_groups_by_class_with_formulas_and_reasons():
+    patched, parametrised = nn.LayerNorm(2), nn.LayerNorm(2)
     patched.forward = lambda x: x
-    members = [OnePlusWeight(2), nn.LocalResponseNorm(2), patched, nn.LazyBatchNorm1d(), nn.Linear(2, 2)]
-    model = nn.Sequential(*members)
-    with pytest.warns(UserWarning, match="converted nothing"):
+    nn.utils.parametrize.register_parametrization(parametrised, "weight", nn.Softplus())
+    model = nn.Sequential(nn.LocalResponseNorm(2), patched, nn.LazyBatchNorm1d(), parametrised, nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="converted nothing.*skipped"):
         fusednorm.convert(model)
-    model.append(nn.LayerNorm(2))
-    assert "not converted yet" in fusednorm.explain(model)
-    assert [" ".join(line.split()) for line in fusednorm.explain(fusednorm.convert(model)).splitlines()] == [
+    model.extend(
+        [nn.LayerNorm(2), OnePlusWeight(2), nn.LayerNorm(3), nn.TransformerEncoderLayer(4, 1, batch_first=True)]
+    )
+    assert "5 LayerNorm×2 not converted yet: layer_norm(x)" in rows(model)
+    assert rows(fusednorm.convert(model)) == [
         "module class status",
-        "0 OnePlusWeight skipped: has its own forward, unlike nn.LayerNorm; see register_adapter",
-        "1 LocalResponseNorm skipped: no adapter for this class; see register_adapter",
-        "2 LayerNorm skipped: forward was replaced on this instance",
-        "3 LazyBatchNorm1d skipped: lazy; run one batch, then convert",
-        "5 LayerNorm fused",
-        "1 of 5 fused",
+        "0 LocalResponseNorm skipped: computes a formula that fusednorm has no kernel for",
+        "1 LayerNorm skipped: forward was replaced on this instance",
+        "2 LazyBatchNorm1d skipped: lazy; run one batch, then convert",
+        "3 ParametrizedLayerNorm skipped: parametrised or sharded; convert before that",
+        "5 LayerNorm×2 fused: layer_norm(x)",
+        "6 OnePlusWeight fused: layer_norm(x) * (1 + weight) + bias",
+        "8.norm1 LayerNorm×2 fused: layer_norm(x); "
+        "but in eval under no_grad, torch's fast path for the layer does not call it",
+        "5 of 9 fused",
     ]
+    assert (
+        "(5): FusedLayerNorm((2,)" in repr(model)
+        and "(6): FusedOnePlusWeight" in repr(model)
+        and "(1): LayerNorm" in repr(model)
+    )
+
+
+@pytest.mark.parametrize(
+    ("exclude", "fused"),
+    [("0", "ab"), ("1", "0"), (["1.a", "0"], "b"), ("*.a", "0b"), (nn.LayerNorm, "b"), ("RMSNorm", "0a"), ((), "0ab")],
+)
+def test_exclude(exclude, fused):
+    model = nn.Sequential(nn.LayerNorm(2), nn.ModuleDict({"a": OnePlusWeight(2), "b": nn.RMSNorm(2)}))
+    fusednorm.convert(model, exclude=exclude)
+    assert "".join(name[-1] for name, module in model.named_modules() if repr(module).startswith("Fused")) == fused
+
+
+@pytest.mark.parametrize(("exclude", "error"), [("nrom", ValueError), ([3], TypeError), (nn.LayerNorm(2), ValueError)])
+def test_a_wrong_exclusion_changes_nothing(exclude, error):
+    model = nn.Sequential(nn.LayerNorm(2))
+    with pytest.raises(error, match="exclude"):
+        fusednorm.convert(model, exclude=exclude)
+    assert type(model[0]) is nn.LayerNorm
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.BatchNorm1d, OnePlusWeight])
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_a_forward_put_on_the_class_keeps_running(cpu, monkeypatch, kind, patch_first):
+    norm, x, stock = kind(4), randn(3, 4), kind.forward
+    want = norm(x).clamp(-0.5, 0.5)
+    model = fusednorm.NormActivation(norm, None)
+    if not patch_first:
+        fusednorm.convert(model)(x)
+    monkeypatch.setattr(kind, "forward", lambda self, x: stock(self, x).clamp(-0.5, 0.5))
+    assert_near((fusednorm.convert(model) if patch_first else model)(x), want)
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, OnePlusWeight])
+@pytest.mark.parametrize("hook_first", [True, False])
+def test_accelerates_hooks_come_and_go(cpu, kind, hook_first):
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    norm, x = kind(4), randn(3, 4)
+    want, steps = 2 * norm(x), [lambda: hooks.add_hook_to_module(norm, Doubling()), lambda: fusednorm.convert(norm)]
+    for step in steps if hook_first else steps[::-1]:
+        step()
+    with on_kernels():
+        assert_near(norm(x), want)
+    assert torch.equal(fusednorm.revert(norm)(x), want) and type(norm) is kind
+
+
+def test_a_converted_sync_batch_norm_is_still_one():
+    assert isinstance(fusednorm.convert(nn.SyncBatchNorm(2)), nn.SyncBatchNorm)
+
+
+def test_torchs_names_may_have_been_replaced_before_the_import():
+    script = """
+import torch
+stock, torch.nn.LayerNorm = torch.nn.LayerNorm, type("Foreign", (torch.nn.Module,), {})
+import fusednorm
+print(fusednorm.LayerNorm.__bases__[-1] is stock, type(fusednorm.convert(stock(2))) is fusednorm.LayerNorm)
+"""
+    assert helpers.run_python("-c", script).stdout == "True True\n"
+
+
+def test_a_converted_class_keeps_its_name_and_loads_with_weights_only(cpu):
+    model, x, file = fusednorm.convert(nn.Sequential(OnePlusWeight(4))), randn(2, 4), io.BytesIO()
+    assert type(model[0]).__name__ == "OnePlusWeight" and list(inspect.signature(model[0].forward).parameters) == [
+        "hidden"
+    ]
+    torch.save(model, file)
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue()))
+    with torch.serialization.safe_globals([pkgutil.resolve_name(name) for name in names]), on_kernels():
+        assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=True)(x), model(x))
+
+
+def test_revert_keeps_a_norm_that_something_else_now_depends_on(cpu):
+    model = fusednorm.convert(nn.Sequential(nn.LayerNorm(2), nn.LayerNorm(2)))
+    nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Softplus())
+    model[1].forward = lambda x, fused=model[1].forward: 2 * fused(x)
+    want = model(randn(3, 2))
+    with pytest.warns(UserWarning, match="kept") as caught:
+        assert torch.equal(fusednorm.revert(model)(randn(3, 2)), want)
+    assert len(caught) == 2
 
 
 def test_revert_keeps_what_torch_cannot_express():
@@ -113,6 +212,40 @@ def test_a_users_adapter(backend, monkeypatch):
     assert isinstance(norm, OnePlusWeight) and type(fusednorm.revert(norm)) is OnePlusWeight
     fusednorm.adapters._registered.clear()
     assert type(pickle.loads(stored)) is OnePlusWeight
+
+
+@pytest.mark.parametrize(
+    ("adapter", "words"),
+    [
+        (one_plus_weight, None),
+        (lambda module, x: fn.rms_norm(x, (5,), module.weight + 1, module.eps), "off by"),
+        (lambda module, x: one_plus_weight(module, x).double(), "returns torch.float64"),
+    ],
+)
+def test_an_adapter_is_checked_against_the_original_once(cpu, monkeypatch, recwarn, adapter, words):
+    monkeypatch.setattr(fusednorm.adapters, "_registered", {})
+    fusednorm.register_adapter(OnePlusWeight, lambda module, x: adapter(module, x))
+    norm = fusednorm.convert(OnePlusWeight(5))
+    for _ in range(2):
+        norm(randn(3, 5))
+    assert [words in str(warning.message) for warning in recwarn] == [True] * (words is not None)
+
+
+def test_checking_an_adapter_leaves_no_trace(cpu, monkeypatch, recwarn):
+    class Noisy(nn.BatchNorm1d):
+        def forward(self, x):
+            return nn.functional.dropout(super().forward(x))
+
+    monkeypatch.setattr(fusednorm.adapters, "_registered", {})
+    fusednorm.register_adapter(
+        Noisy, lambda module, x: nn.functional.dropout(fusednorm.modules.run_batch_norm(module, x))
+    )
+    results = []
+    for norm in Noisy(5), fusednorm.convert(Noisy(5)):
+        torch.manual_seed(0)
+        results.append([norm(randn(3, 5)), *norm.buffers(), torch.rand(1)])
+    torch.testing.assert_close(*results)
+    assert not recwarn
 
 
 def test_stored_models(cpu):

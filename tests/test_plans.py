@@ -132,10 +132,22 @@ LAYERS = [
     "ops",
     "moments",
     "functional",
+    "graph.nodes",
+    "graph.reads",
+    "graph.standin",
+    "graph.record",
+    "graph.match",
+    "graph.calls",
+    "graph.rewrite",
+    "graph.swap",
+    "graph.replay",
+    "graph.probe",
+    "graph",
+    "adapters",
     "modules",
     "fusions",
-    "adapters",
     "conversion",
+    "explanation",
     "commands",
     "",
 ]
@@ -148,7 +160,7 @@ def layer_of(module):
 
 def test_imports_run_downwards():
     root = Path(fusednorm.__file__).parent
-    paths = [path for folder in ("", "ops", "kernels/**") for path in root.glob(f"{folder}/*.py".lstrip("/"))]
+    paths = [path for folder in ("", "ops", "graph", "kernels/**") for path in root.glob(f"{folder}/*.py".lstrip("/"))]
     modules = {
         ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): path for path in paths
     }

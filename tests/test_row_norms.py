@@ -116,7 +116,7 @@ def test_modules_match_torch(backend, name, options):
     for parameter in theirs.parameters():
         nn.init.normal_(parameter)
     ours.load_state_dict(theirs.state_dict())
-    assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
+    assert isinstance(ours, type(theirs)) and repr(ours) == f"Fused{theirs!r}"
     with on_kernels("rows_forward"):
         assert_near(ours(x), theirs(x))
 

@@ -1,0 +1,45 @@
+"""Says what `convert` has done with a model's norms, or would do."""
+
+from collections import defaultdict
+
+from torch import nn
+
+from fusednorm.conversion import Verdict, verdicts
+
+_FAST_PATH = "; but in eval under no_grad, torch's fast path for the layer does not call it"
+
+
+class _Table(str):
+    """A string that a notebook or a prompt shows as a table."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _status(verdict: Verdict, bypassed: set[nn.Module]) -> str:
+    finding = verdict.finding
+    if finding.formula is None:
+        return f"skipped: {finding.reason}"
+    status = f"fused: {finding.formula}" if verdict.is_fused else f"not converted yet: {finding.formula}"
+    return status + _FAST_PATH * (verdict.module in bypassed)
+
+
+def explain(model: nn.Module) -> str:
+    """A table of the norms by class, each with the formula that was found or the reason that it is skipped.
+
+    It ends in a count of the norms that are fused. The model is not changed.
+    """
+    found = list(verdicts("explain", model))
+    if not found:
+        return _Table(f"{type(model).__name__} has no norm-like modules.")
+    layers = [module for module in model.modules() if isinstance(module, nn.TransformerEncoderLayer)]
+    bypassed = {norm for layer in layers if layer.self_attn.batch_first for norm in layer.children()}
+    groups = defaultdict(list)
+    for verdict in found:
+        groups[type(verdict.module).__name__, _status(verdict, bypassed)].append(verdict.name or "(model)")
+    rows = [("module", "class", "status")]
+    rows += [(names[0], kind + f"×{len(names)}" * (len(names) > 1), status) for (kind, status), names in groups.items()]
+    names, classes = (max(len(row[column]) for row in rows) for column in (0, 1))
+    norms = [verdict for verdict in found if verdict.finding.is_norm]
+    summary = f"{sum(verdict.is_fused for verdict in norms)} of {len(norms)} fused"
+    return _Table("\n".join([*(f"{name:{names}}  {kind:{classes}}  {status}" for name, kind, status in rows), summary]))
