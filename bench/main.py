@@ -9,10 +9,17 @@ from fusednorm.train import records
 from fusednorm.train.command import backend_for, run_command
 from fusednorm.train.settings import typed
 
-from . import accuracy, host, memory, speed, sweep
+from . import accuracy, coverage, host, memory, speed, sweep
 from .settings import Settings
 
-TASKS = {"speed": speed.run, "host": host.run, "sweep": sweep.run, "accuracy": accuracy.run, "memory": memory.run}
+TASKS = {
+    "speed": speed.run,
+    "host": host.run,
+    "sweep": sweep.run,
+    "accuracy": accuracy.run,
+    "memory": memory.run,
+    "coverage": coverage.run,
+}
 
 
 def _job(config: DictConfig, folder: Path) -> bool:

@@ -36,7 +36,7 @@ class Settings:
     cache_mb: int
 
     def __post_init__(self) -> None:
-        one_of("task", self.task, ("speed", "host", "sweep", "accuracy", "memory"))
+        one_of("task", self.task, ("speed", "host", "sweep", "accuracy", "memory", "coverage"))
         one_of("device", self.device, ("auto", "cpu", "cuda"))
         at_least(1, "", self, "rounds")
         at_least(0, "", self, "cache_mb")

@@ -69,7 +69,7 @@ def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
     for op, shape, dtype in settings.cases():
         work = Workload(OPS[op], shape, DTYPES[dtype], settings.torch_device(), settings.cache_mb * 2**20)
         samplers, failures = {}, {}
-        for name, rules in _trials(for_rows=op.endswith(("layer_norm", "rms_norm"))).items():
+        for name, rules in _trials(for_rows=op.endswith(("layer_norm", "rms_norm")) and "nchw" not in op).items():
             try:
                 samplers[name] = _sampler(work, settings.modes[-1], rules, ERROR_LIMITS[dtype])
             except Exception as error:

@@ -52,13 +52,24 @@ SHAPES = [
     *_both_layouts("tiny", "groups", 2, 2, 64, 4),
     *_both_layouts("unet_1", "groups", 2, 32, 320, 64),
     *_both_layouts("unet_3", "groups", 8, 64, 1280, 16),
+    Shape("tiny", "volumes", 2, 2, (4, 4, 4, 4)),
+    Shape("dynunet_0", "volumes", 2, 4, (32, 48, 48, 48)),
+    Shape("dynunet_2", "volumes", 2, 16, (128, 24, 24, 24)),
+    Shape("tiny", "features", 2, 2, (16, 4, 4)),
+    Shape("sam_neck", "features", 4, 64, (256, 64, 64)),
+    Shape("convnext_1", "features", 16, 256, (96, 56, 56)),
+    Shape("tiny", "tokens", 2, 2, (4, 64)),
+    Shape("dit", "tokens", 16, 256, (256, 1152)),
+    Shape("flux", "tokens", 1, 8, (1024, 3072)),
+    Shape("tiny", "heads", 2, 2, (4, 2, 16)),
+    Shape("qwen3_heads", "heads", 2, 32, (1024, 16, 128)),
 ]
 
 
 @dataclass(frozen=True)
 class Op:
     kinds: tuple[str, ...]
-    roles: str  # x input, r residual, w weight, b bias, m and v running statistics
+    roles: str  # x input, r residual or gate, w weight, b bias, s and t scale and shift, m and v running statistics
     passes: dict[str, int]  # reads and writes of an input-sized tensor, by mode, if no cache holds a channel
     fused: Callable[..., Any]
     torch: Callable[..., Any]
@@ -66,13 +77,15 @@ class Op:
 
     def inputs(self, shape: Shape, dtype: Any, device: Any) -> list[Tensor]:
         size = shape.on(device)
-        features = size[-1] if shape.kind == "rows" else size[1]
+        features = size[-1] if shape.kind in ("rows", "tokens", "heads") else size[1]
         # Mixed precision keeps BatchNorm's parameters in float32; a row norm's must match its input on a GPU.
         small_dtype = torch.float32 if shape.kind == "images" else dtype
         return [
             random_like_input(size, shape.channels_last, dtype, device)
             if role in "xr"
-            else torch.rand(features, device=device).add(0.5).to(small_dtype)
+            else torch.rand((size[0], 1, features) if role in "st" else features, device=device)
+            .add(0.5)
+            .to(small_dtype)
             for role in self.roles
         ]
 
@@ -101,6 +114,25 @@ def _after_adding(norm: Callable[..., Tensor]) -> Callable[..., Any]:
     return unfused
 
 
+def _written_layer_norm_2d(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    d = x - x.mean(1, keepdim=True)
+    return w[:, None, None] * (d / (d.pow(2).mean(1, keepdim=True) + 1e-5).sqrt()) + b[:, None, None]
+
+
+def _written_rms_norm(x: Tensor, w: Tensor) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return w * (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-5).rsqrt()).to(x.dtype)
+
+
+def _written_gated_rms_norm(x: Tensor, gate: Tensor, w: Tensor) -> Tensor:
+    return (_written_rms_norm(x, w) * F.silu(gate.to(torch.promote_types(x.dtype, torch.float32)))).to(x.dtype)
+
+
+def _half_of_the_heads(x: Tensor) -> Tensor:
+    return x[:, :, : x.shape[2] // 2]
+
+
+# Where torch has no operator, the peer is the formula as models write it.
 OPS = {
     "var_mean": _moments("var_mean"),
     "std_mean": _moments("std_mean"),
@@ -170,6 +202,48 @@ OPS = {
         {"forward": 3, "train": 8},
         lambda x, w, b: fn.group_norm(x, 32, w, b, activation="silu"),
         lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)),
+    ),
+    "instance_norm": Op(
+        ("volumes",),
+        "xwb",
+        {"forward": 3, "train": 8},
+        lambda x, w, b: fn.instance_norm(x, weight=w, bias=b),
+        lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
+    ),
+    "instance_norm_leaky": Op(
+        ("volumes",),
+        "xwb",
+        {"forward": 3, "train": 8},
+        lambda x, w, b: fn.instance_norm(x, weight=w, bias=b, activation="leaky_relu"),
+        lambda x, w, b: F.leaky_relu_(F.instance_norm(x, weight=w, bias=b)),
+    ),
+    "nchw_layer_norm": Op(
+        ("features",),
+        "xwb",
+        {"forward": 2, "train": 5},
+        lambda x, w, b: fn.layer_norm(x, w.shape, w, b, dim=1),
+        _written_layer_norm_2d,
+    ),
+    "gated_rms_norm": Op(
+        ("tokens", "heads"),
+        "xrw",
+        {"forward": 3, "train": 8},
+        lambda x, gate, w: fn.rms_norm(x, w.shape, w, 1e-5, gate=gate, activation="silu"),
+        _written_gated_rms_norm,
+    ),
+    "ada_layer_norm": Op(
+        ("tokens",),
+        "xst",
+        {"forward": 2, "train": 5},
+        lambda x, scale, shift: fn.layer_norm(x, x.shape[-1:], scale=scale, shift=shift),
+        lambda x, scale, shift: F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift,
+    ),
+    "qk_rms_norm": Op(
+        ("heads",),
+        "xw",
+        {"forward": 1, "train": 4},  # autograd fills the other half of the gradient
+        lambda x, w: fn.rms_norm(_half_of_the_heads(x), w.shape, w, 1e-5),
+        lambda x, w: _written_rms_norm(_half_of_the_heads(x), w),
     ),
 }
 

@@ -2,7 +2,7 @@ defaults:
   - _self_
   - suite: headline
 
-task: speed           # speed, host (tiny modules), sweep (Triton launch rules), accuracy or memory
+task: speed           # speed, host (tiny modules), sweep (Triton launch rules), accuracy, memory or coverage
 device: auto          # auto, cpu or cuda
 ops: ${suite.ops}
 shapes: ${suite.shapes}   # names, with * as a wildcard
@@ -30,6 +30,7 @@ hydra:
       fusednorm-bench task=sweep                       try other Triton launch rules on this GPU
       fusednorm-bench task=accuracy                    error against the data's offset
       fusednorm-bench task=memory                      bytes saved for backward by a block
+      fusednorm-bench task=coverage                    the norms of installed libraries that convert reaches
 
       Suites: headline, full, smoke.
 
