@@ -51,7 +51,8 @@ class Fused(nn.Module):
     def _diverted(self: Any, input: Any) -> Any:
         if compat.is_fx_leaf(self, input):
             return compat.fx_call(self, input)
-        if self._original_class.forward is not self._stock_forward[0]:
+        # One written for torch's class would ignore fusednorm's options.
+        if self._is_diverted(None) and not getattr(self, "_has_own_formula", False):
             return self._original_class.forward(self, input)
         return self._activated(input, NO_ACTIVATION)
 

@@ -135,6 +135,13 @@ def test_a_forward_put_on_the_class_keeps_running(cpu, monkeypatch, kind, patch_
     assert_near((fusednorm.convert(model) if patch_first else model)(x), want)
 
 
+def test_a_forward_put_on_torchs_class_cannot_drop_a_weight_offset(cpu, monkeypatch):
+    norm, x, stock = fusednorm.RMSNorm(4, weight_offset=1), randn(3, 4), nn.RMSNorm.forward
+    want = norm(x)
+    monkeypatch.setattr(nn.RMSNorm, "forward", lambda self, x: stock(self, x))
+    assert torch.equal(norm(x), want)
+
+
 @pytest.mark.parametrize("kind", [nn.LayerNorm, OnePlusWeight])
 @pytest.mark.parametrize("hook_first", [True, False])
 def test_accelerates_hooks_come_and_go(cpu, kind, hook_first):
