@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
@@ -25,7 +26,7 @@ TASKS = {
 def _job(config: DictConfig, folder: Path) -> bool:
     settings = typed(Settings, config)
     on_gpu = settings.torch_device().type == "cuda"
-    results = records.environment(on_gpu) | {
+    results: dict[str, Any] = records.environment(on_gpu) | {
         "backend": backend_for(on_gpu),
         "on_gpu": on_gpu,
         "settings": asdict(settings),

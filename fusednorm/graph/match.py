@@ -140,7 +140,8 @@ def _quotient(core: Node, numerator: Any, radicand: Node | None) -> Match | None
     if reduced := _reduction(variance, "var"):
         x: Any = _narrow(reduced[0])
         dims = reduced[1]
-        return Match("layer_norm", x, core, core, dims=dims, eps=eps) if _centred(numerator, dims) is x else None
+        is_centred = _centred(numerator, dims) is x
+        return Match("layer_norm", x, core, core, dims=dims, eps=eps) if is_centred else None
     if not ((reduced := _reduction(variance, "mean")) and (d := _squared(_unrounded(reduced[0])))):
         return None
     dims = reduced[1]

@@ -136,9 +136,9 @@ class StandIn:
             for parent, key, kind, sizes, pick, attributes, absent, held in self.members:
                 module: Any = root if parent < 0 else modules[parent]["_modules"][key]
                 modules.append(own := vars(module))
-                if type(module) is not kind or (len(own), len(own["_modules"])) != sizes or pick(own) != attributes:
-                    return None
                 if parent >= 0 and compat.has_hooks(module):
+                    return None
+                if type(module) is not kind or (len(own), len(own["_modules"])) != sizes or pick(own) != attributes:
                     return None
                 for where, name in absent:
                     if own[where][name] is not None:
