@@ -115,9 +115,9 @@ def rows_forward_kernel(
     scale, is_out_of_range = scale_for(m2, count, eps, live)
     if is_out_of_range:
         lo, m2 = _moments(d, scale, x, residual, total, starts, width, hi, STREAM, CENTER)
-        lo *= inverse(scale)
-    rstd = inverse_std(m2 / count, scale, eps)
-    store_stats(stats + row * (3 if CENTER else 1), 1, live, (rstd, hi, lo), CENTER)
+        d *= scale  # keeping the unscaled ones too would take a register for each
+    rstd, unscale = inverse_std(m2 / count, scale, eps), inverse(scale)
+    store_stats(stats + row * (3 if CENTER else 1), 1, live, (rstd, hi, lo * unscale), CENTER)
 
     if STREAM:
         steps = tl.cdiv(width, BLOCK)
@@ -128,7 +128,7 @@ def rows_forward_kernel(
             if residual is not None:
                 store(total + start + at, value, inside)
             if CENTER:
-                value = (value - hi) - lo
+                value = (value - hi) - lo * unscale
             gains = load_gain(weight, own + at, inside, weight_offset, ACC)
             value = affine(value * rstd, gains, load_or_zero(bias, own + at, inside, ACC))
             openings = load_or_zero(gate, gate_start + at, inside, ACC)
@@ -136,8 +136,5 @@ def rows_forward_kernel(
     else:
         if CENTER:
             d -= lo
-        store(
-            y + start + column,
-            _activated(affine(d * rstd, gain, shift), gate, opening, negative_slope, ACTIVATION),
-            mask,
-        )
+        z = affine(d * (rstd * unscale), gain, shift)
+        store(y + start + column, _activated(z, gate, opening, negative_slope, ACTIVATION), mask)
