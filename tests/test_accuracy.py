@@ -65,8 +65,10 @@ def test_half_results_are_the_nearest_value(backend, dtype, name):
 def test_saved_statistics_are_never_half(backend):
     for case in CASES.values():
         inputs = [x.requires_grad_() for x in case.inputs(dtype=BF16)]
-        outputs = as_tuple(case.fused(*inputs))
-        assert outputs[0].grad_fn.saved_tensors[-1].dtype == torch.float32
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t.dtype), lambda _: None):
+            case.fused(*inputs)
+        assert saved[-1] == torch.float32
 
 
 def test_parameter_gradients_of_many_half_rows_are_summed_in_float32(backend):

@@ -124,8 +124,8 @@ def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
     sweep([2])
     tracemalloc.start()
     try:
-        builds, memory = sweep(range(300, 900))
-        later_builds, later_memory = sweep(range(900, 1900))
+        builds, memory = sweep(range(300, 1500))  # a plan cache's table grows once more when it first turns over
+        later_builds, later_memory = sweep(range(1500, 2500))
     finally:
         tracemalloc.stop()
     assert later_builds == builds and later_memory - memory < 100_000

@@ -40,12 +40,12 @@ def no_copy_of(x):
 @pytest.mark.pairwise
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("per_head", [True, False])
-@pytest.mark.parametrize(("width", "dtype"), [(8, BF16), (33, F32), (150, F32)], ids=str)
-def test_qk_norm_on_a_packed_projection(backend, small_triton_tiles, center, per_head, width, dtype):
-    query = randn(2, 37, 3, 4, width, dtype=dtype, offset=5)[:, :, 1]
+@pytest.mark.parametrize(("tokens", "width", "dtype"), [(37, 8, BF16), (9, 33, F32), (2, 150, F32)], ids=str)
+def test_qk_norm_on_a_packed_projection(backend, small_triton_tiles, center, per_head, tokens, width, dtype):
+    query = randn(2, tokens, 3, 4, width, dtype=dtype, offset=5)[:, :, 1]
     weight, dy = (
         affine(*query.shape[-2 if per_head else -1 :], dtype=dtype)[0],
-        randn(2, 4, 37, width, seed=3, dtype=dtype),
+        randn(2, 4, tokens, width, seed=3, dtype=dtype),
     )
     grads = [dy.transpose(1, 2)]
     assert_parity(
@@ -63,24 +63,24 @@ def test_rows_on_more_axes_than_the_kernels_walk_are_copied(backend):
 
 
 @pytest.mark.parametrize(
-    ("scale_shape", "shift_shape"),
+    ("tokens", "scale_shape", "shift_shape"),
     [
-        ((3, 1, 1, 9), (3, 1, 1, 9)),
-        ((3, 1, 1, 9), None),
-        (None, (4, 9)),
-        ((3, 1, 4, 9), (70, 1, 9)),
-        ((3, 70, 4, 9), (1,)),
-        ((3, 1, 1, 1), ()),
+        (70, (3, 1, 1, 9), (3, 1, 1, 9)),
+        (70, (3, 1, 1, 9), None),
+        (70, None, (4, 9)),
+        (2, (3, 1, 4, 9), (2, 1, 9)),
+        (2, (3, 2, 4, 9), (1,)),
+        (70, (3, 1, 1, 1), ()),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("has_affine", [False, True])
-def test_scale_and_shift_broadcast(backend, scale_shape, shift_shape, has_affine):
+def test_scale_and_shift_broadcast(backend, tokens, scale_shape, shift_shape, has_affine):
     def exact(x, w, b, scale, shift):
         return exact_row_norm(x, w, b) * (1 + (0 if scale is None else scale)) + (0 if shift is None else shift)
 
     modulation = [None if shape is None else randn(*shape, seed=5, scale=0.3) for shape in (scale_shape, shift_shape)]
-    x = randn(3, 70, 4, 9, offset=1e4)
+    x = randn(3, tokens, 4, 9, offset=1e4)
     assert_parity(
         lambda x, w, b, scale, shift: fn.layer_norm(x, (9,), w, b, scale=scale, shift=shift),
         exact,
