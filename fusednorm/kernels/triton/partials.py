@@ -36,12 +36,14 @@ def _total_statistics(
     partials: tl.tensor, plane: tl.tensor, first_weight: tl.tensor, walk: tl.tuple,
     POOL: tl.constexpr, MEMBERS: tl.constexpr, TERMS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    statistic, _, parts, _ = walk
+    statistic, live, parts, _ = walk
     totals = tl.zeros((TERMS, statistic.shape[1], MEMBERS), partials.dtype.element_ty)
     products = totals
     for start in range(0, term_count(parts, POOL, MEMBERS), TERMS):
         offsets, member, mask = terms_at(start, walk, POOL, MEMBERS, TERMS)
-        scale = 1.0 if first_weight is None else load(first_weight + member, mask, totals.dtype)
+        scale = 1.0
+        if first_weight is not None:
+            scale = tl.where(mask, load(first_weight + member, live & (member < POOL), totals.dtype), 0.0)
         totals += scale * tl.load(partials + offsets, mask=mask, other=0.0)
         products += scale * tl.load(partials + plane + offsets, mask=mask, other=0.0)
     return term_sum(totals), term_sum(products)

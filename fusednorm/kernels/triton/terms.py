@@ -29,7 +29,9 @@ def terms_at(
     output, live, parts, part_stride = walk
     CHUNKS: tl.constexpr = (POOL + MEMBERS - 1) // MEMBERS
     term = start + tl.arange(0, TERMS)[:, None, None]
-    member = term % CHUNKS * MEMBERS + tl.arange(0, MEMBERS)[None, None, :]
+    member = tl.arange(0, MEMBERS)[None, None, :]
+    if CHUNKS > 1:  # else what is loaded for each member is loaded once, and not for every term
+        member += term % CHUNKS * MEMBERS
     part = term // CHUNKS
     return part * part_stride + output * POOL + member, member, live & (part < parts) & (member < POOL)
 
