@@ -26,7 +26,8 @@ def _with_fusions(
     scale: Tensor | None, shift: Tensor | None, gate: Tensor | None, activation: str | None, negative_slope: float,
 ) -> Tensor:  # fmt: skip
     checks.tensors(op, x, weight=weight, bias=bias, scale=scale, shift=shift, gate=gate)
-    modulates, order = scale is not None or shift is not None, tuple[int, ...]()
+    modulates = scale is not None or shift is not None
+    order: tuple[int, ...] = ()
     if dim is not None:
         checks.is_integer(op, "dim", dim)
         (dim,) = checks.reduced_dims(op, (dim,), x.dim())
