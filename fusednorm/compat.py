@@ -64,6 +64,19 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag if torch.compiler.is_compiling() else is_jit_tracing()
 
 
+def surely(condition: Any) -> bool:
+    """False where it depends on a size that only the data will tell."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
+
+
+def depends_on_data(sizes: Sequence[Any]) -> bool:
+    return any(isinstance(size, torch.SymInt) and not size.node.has_hint() for size in sizes)
+
+
 def is_lazy(tensor: Tensor) -> bool:
     """Whether the tensor's values are not simply what lies at its address."""
     return tensor.is_neg() or tensor._is_zerotensor()

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fusednorm.kernels.contracts import Activation, ChannelOperands
 from fusednorm.ops import channels, checks, dispatch, native, reference
-from fusednorm.ops.activations import activate
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.channels import ChannelSpec
 from fusednorm.ops.dispatch import Path
@@ -31,16 +30,13 @@ def _by_torch(options: Options, activation: Activation) -> Run:
     return run
 
 
-def _differentiably(spec: ChannelSpec) -> Run:
+def _in_plain_torch(path: Path, spec: ChannelSpec) -> Run:
     def run(*operands: Any) -> Sequence[Any]:
-        x, residual, weight, bias, running_mean, running_var, batches = operands
-        batch = reference.standardize_channels(
-            x, 0, spec.eps, (running_mean, running_var) if spec.frozen else None, spec.ranks
-        )
+        *_, running_mean, running_var, batches = operands
+        y, moments = channels.in_plain_torch(path, spec, ChannelOperands(*operands))
         if not spec.frozen and running_mean is not None:
-            reference.update_running(batch.moments, running_mean, running_var, spec.momentum, batches)
-        z = reference.channel_affine(batch.xhat, weight, bias, residual)
-        return activate(z, spec.applied).to(spec.out_dtype), None
+            reference.update_running(moments, running_mean, running_var, spec.momentum, batches)
+        return y, None
 
     return run
 
@@ -97,7 +93,7 @@ def _plan(
     given = ChannelOperands(
         x, residual, weight, bias, running_mean, running_var, num_batches_tracked if cumulative else None
     )
-    path, backend, _ = dispatch.route(OP, *given, collective=ranks is not None)
+    path, backend, _ = dispatch.route(OP, *given, collective=ranks is not None, pointwise=not training)
     if path is Path.TORCH and (ranks is None or x.is_meta):
         return _counting(_by_torch(options, activation), cumulative)
     if x.dim() < 2:
@@ -123,8 +119,8 @@ def _plan(
     _check(options, given)
     if channels.gains_from_a_copy(path, given, 0):
         return lambda x, *others: batch_norm(options, x.clone(), *others)
-    if path in (Path.TORCH, Path.REFERENCE):  # torch's operator does not synchronise
-        run = _differentiably(spec)
+    if path in (Path.TORCH, Path.INLINED, Path.REFERENCE):  # torch's operator does not synchronise
+        run = _in_plain_torch(path, spec)
     elif training and running_mean is not None and not (path is Path.KERNELS and _kernels_can_update(given)):
         run = _updating_afterwards(given, spec)
     else:
@@ -146,4 +142,4 @@ def _counting(run: Run, cumulative: bool) -> Run:
 
 # (options, x, residual, weight, bias, running_mean, running_var, num_batches_tracked) -> y, and a value of no use to
 # the caller. The count goes up by one once the call is known to be valid; with no momentum it sets the rate.
-batch_norm = planned(_plan)
+batch_norm = planned(_plan, node=OP)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.kernels.layout import picker
-from fusednorm.ops import checks
+from fusednorm.ops import checks, traced
 from fusednorm.ops.dispatch import VARIABLE, choice
 
 # For each planner. Bounded, so that ever-changing sizes do not grow memory.
@@ -51,12 +51,14 @@ def can_be_kept(tensors: Sequence[Tensor], options: Sequence[object]) -> bool:
     return all(isinstance(tensor, Tensor) and compat.with_memory(tensor) is tensor for tensor in tensors)
 
 
-def planned(planner: Callable[..., Run], names: Sequence[str] | None = None) -> Callable[..., Sequence[Any]]:
+def planned(
+    planner: Callable[..., Run], names: Sequence[str] | None = None, node: str | None = None
+) -> Callable[..., Sequence[Any]]:
     """From `planner(options, *operands) -> run`, make `call(options, *operands) -> run(*operands)`.
 
     Options are a tuple, and operands are tensors or None, which messages call by `names` or as the planner does.
     A plan serves later calls with the same options and the same kind of operands. Only what no such test can
-    see is checked again: that each operand still has its memory.
+    see is checked again: that each operand still has its memory. With a `node` name, Dynamo keeps a call whole.
     """
     names = names or ["input" if name == "x" else name for name in inspect.signature(planner).parameters][1:]
 
@@ -77,6 +79,8 @@ def planned(planner: Callable[..., Run], names: Sequence[str] | None = None) -> 
 
     def call(options: tuple[Any, ...], *operands: Any) -> Sequence[Any]:
         if _is_dynamo_compiling():
+            if node is not None and traced.can_be_whole(operands):
+                return traced.as_one_node(node, options, operands)
             return planner(options, *operands)(*operands)
         backend = choice.name or _environment.get(_VARIABLE)
         try:
@@ -95,5 +99,7 @@ def planned(planner: Callable[..., Run], names: Sequence[str] | None = None) -> 
                     return run(*operands)
         return plan_anew(plans, options, operands)(*operands)
 
+    if node is not None:
+        traced.CALLS[node] = call
     _forgetters.append(plans_for.cache_clear)
     return call

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ from fusednorm.kernels.contracts import (
     Source,
 )
 from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view
-from fusednorm.ops import checks, dispatch, distributed, reference
+from fusednorm.ops import checks, dispatch, distributed, inlined, reference
+from fusednorm.ops.activations import activate
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted, wants_grad
 from fusednorm.ops.dispatch import Path
@@ -58,9 +59,14 @@ class Wanted(NamedTuple):
     dbias_dtype: torch.dtype | None
 
 
+def _keeps_layout(x: Tensor) -> bool:
+    """Like torch's, GroupNorm keeps channels_last and makes any other order contiguous."""
+    return x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()
+
+
 def _new_like_input(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
-    """Dense, in the order of x. Like torch's, GroupNorm keeps channels_last and makes any other order contiguous."""
-    if groups and not (x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()):
+    """Dense, in the order of x."""
+    if groups and not _keeps_layout(x):
         return x.new_empty(x.shape, dtype=dtype)
     return torch.empty_like(x, dtype=dtype)
 
@@ -215,6 +221,21 @@ def _plan_backward(
 
 
 OPERATION = Operation("FusedChannelNorm", _FORWARD, _saving, planned(_plan_backward), differentiable=4)
+
+
+def in_plain_torch(path: Path, spec: ChannelSpec, given: ChannelOperands) -> tuple[Tensor, reference.Moments]:
+    """The result, by the inlined or the reference maths, and the statistics that it used."""
+    x, residual, weight, bias, running_mean, running_var, _ = given
+    if spec.groups and not _keeps_layout(x):
+        x = x.contiguous()
+    if path is Path.INLINED and not spec.frozen:
+        z, moments = inlined.channel_affine(x, weight, bias, spec.groups, spec.eps)
+        z = reference.channel_affine(z, None, None, residual)
+    else:
+        frozen: Any = (running_mean, running_var) if spec.frozen else None
+        xhat, _, moments = reference.standardize_channels(x, spec.groups, spec.eps, frozen, spec.ranks)
+        z = reference.channel_affine(xhat, weight, bias, residual)
+    return activate(z, spec.applied).to(spec.out_dtype), moments
 
 
 def gains_from_a_copy(path: Path, given: ChannelOperands, groups: int) -> bool:

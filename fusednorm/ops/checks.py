@@ -135,7 +135,7 @@ def parameter_shape(op: str, name: str, x: Tensor, shape: Sequence[int], rank: i
 
 
 def several_values(op: str, x: Tensor, channels: int) -> None:
-    if channels and x.numel() == channels:
+    if channels and compat.surely(x.numel() == channels):
         raise ValueError(f"{op}: Expected more than 1 value per channel when training, got input size {x.shape}")
 
 

@@ -27,6 +27,7 @@ logger = logging.getLogger("fusednorm")
 class Path(Enum):
     KERNELS = "kernels"
     CUSTOM_OP = "kernels, as a custom op"
+    INLINED = "maths for the compiler to fuse"
     REFERENCE = "the reference maths"
     TORCH = "torch's operator"
 
@@ -41,6 +42,7 @@ class _Choice(threading.local):
     # Not a ContextVar, which torch.compile cannot read.
     def __init__(self) -> None:
         self.name: str | None = None
+        self.in_graph = False  # whether the call is a node of a graph of torch.compile's
 
 
 choice = _Choice()
@@ -111,6 +113,23 @@ def _foreign(tensors: Sequence[Tensor]) -> str | None:
     return None
 
 
+def may_run_kernels(x: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """What Dynamo must see of the route, so that it compiles again when that changes."""
+    if compat.is_exporting() or compat.transforms_active() or compat.forward_ad_active() or _foreign(tensors):
+        return False
+    return choose(x.device)[0] in _COMPILERS
+
+
+def _compiler_is_better(op: str, x: Tensor) -> str | None:
+    if x.is_cuda:
+        return "on a GPU a custom op would add passes over memory"
+    if op.endswith("rms_norm"):
+        return "the compiler's own RMSNorm is faster"
+    if op.endswith("layer_norm") and compat.depends_on_data(x.shape):
+        return "the number of rows depends on data"
+    return None
+
+
 def _towards_kernels(backend: str, reason: str, tensors: Sequence[Tensor]) -> Route:
     if compat.transforms_active() or compat.forward_ad_active():
         return Route(Path.REFERENCE, backend, "torch.func or forward-mode AD is active")
@@ -138,7 +157,7 @@ def _forward_route(x: Tensor, tensors: Sequence[Tensor], collective: bool, takes
         return Route(Path.TORCH, "torch", "the input is complex")
     if backend == "reference":
         return Route(Path.REFERENCE, backend, reason)
-    if not collective and not x.numel():
+    if not collective and compat.surely(x.numel() == 0):
         return Route(Path.REFERENCE, backend, "the input is empty")
     return _towards_kernels(backend, reason, tensors)
 
@@ -151,10 +170,20 @@ def _logged(op: str, x: Tensor, chosen: Route) -> Route:
     return chosen
 
 
-def route(op: str, x: Tensor, *others: Tensor | None, collective: bool = False, takes_complex: bool = False) -> Route:
-    """In a `collective` call, a rank whose input is empty must still do what the other ranks do."""
+def route(
+    op: str, x: Tensor, *others: Tensor | None,
+    collective: bool = False, takes_complex: bool = False, pointwise: bool = False,
+) -> Route:  # fmt: skip
+    """In a `collective` call, a rank whose input is empty must still do what the other ranks do.
+
+    A `pointwise` one takes no statistics.
+    """
     tensors = [x, *(tensor for tensor in others if tensor is not None)]
-    return _logged(op, x, _forward_route(x, tensors, collective, takes_complex))
+    chosen = _forward_route(x, tensors, collective, takes_complex)
+    if chosen.path is Path.CUSTOM_OP and choice.in_graph and type(x) in compat.TRACED_TENSORS and not collective:
+        reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x)
+        chosen = chosen if reason is None else Route(Path.INLINED, chosen.backend, reason)
+    return _logged(op, x, chosen)
 
 
 def route_backward(op: str, backend: str, x: Tensor, *others: Tensor | None) -> Route:

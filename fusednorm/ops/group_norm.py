@@ -1,13 +1,9 @@
 """Plans GroupNorm on the channel passes."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch import Tensor
 
 from fusednorm.kernels.contracts import ChannelOperands
-from fusednorm.ops import channels, checks, dispatch, native, reference
-from fusednorm.ops.activations import activate
+from fusednorm.ops import channels, checks, dispatch, native
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.dispatch import Path
 
@@ -28,12 +24,8 @@ def _plan(options: Options, x: Tensor, weight: Tensor | None, bias: Tensor | Non
     out_dtype = native.autocast_dtype(x, x.dtype)
     spec = channels.ChannelSpec(op, int(groups), checks.epsilon(op, eps), *activation, out_dtype, backend)
 
-    def differentiably(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Sequence[Any]:
-        xhat = reference.standardize_channels(x, spec.groups, spec.eps, None, None).xhat
-        return activate(reference.channel_affine(xhat, weight, bias, None), activation).to(out_dtype), None
-
-    if path is Path.REFERENCE:
-        return differentiably
+    if path in (Path.INLINED, Path.REFERENCE):
+        return lambda x, weight, bias: channels.in_plain_torch(path, spec, ChannelOperands(x, None, weight, bias))
     if channels.gains_from_a_copy(path, given, spec.groups):
         return lambda x, weight, bias: group_norm(options, x.contiguous(), weight, bias)
     run = channels.OPERATION.plan(path, given, spec)
@@ -41,4 +33,4 @@ def _plan(options: Options, x: Tensor, weight: Tensor | None, bias: Tensor | Non
 
 
 # (options, x, weight, bias) -> y, and a value of no use to the caller.
-group_norm = planned(_plan)
+group_norm = planned(_plan, node="group_norm")

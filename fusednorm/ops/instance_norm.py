@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from fusednorm.kernels.contracts import ChannelOperands
 from fusednorm.ops import channels, checks, dispatch, native, reference
-from fusednorm.ops.activations import activate
 from fusednorm.ops.batch_norm import batch_norm
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.dispatch import Path
@@ -55,15 +54,15 @@ def _plan(
     spec = channels.ChannelSpec(OP, x.shape[1], checks.epsilon(OP, eps), *activation, x.dtype, backend)
     momentum = checks.number(OP, "momentum", momentum)
 
-    def differentiably(*operands: Any) -> Sequence[Any]:
+    def in_plain_torch(*operands: Any) -> Sequence[Any]:
         x, weight, bias, running_mean, running_var = operands
-        xhat, _, moments = reference.standardize_channels(x, spec.groups, spec.eps, None, None)
+        y, moments = channels.in_plain_torch(path, spec, ChannelOperands(x, None, weight, bias))
         if running_mean is not None:
             _update_running(moments, x, running_mean, running_var, momentum)
-        return activate(reference.channel_affine(xhat, weight, bias, None), activation).to(x.dtype), None
+        return y, None
 
-    if path is Path.REFERENCE:
-        return differentiably
+    if path in (Path.INLINED, Path.REFERENCE):
+        return in_plain_torch
     # Only the custom op hands back its statistics.
     given = ChannelOperands(x, None, weight, bias, None, None, None)
     norm = channels.OPERATION.plan(path if running_mean is None else Path.CUSTOM_OP, given, spec)
@@ -79,4 +78,4 @@ def _plan(
 
 
 # (options, x, weight, bias, running_mean, running_var) -> y, and a value of no use to the caller.
-instance_norm = planned(_plan)
+instance_norm = planned(_plan, node=OP)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusednorm import compat
 from fusednorm.kernels.contracts import Activation, RowOperands
 from fusednorm.kernels.layout import accumulator, has_whole_rows, in_order
-from fusednorm.ops import checks, dispatch, distributed, native, reference, rows
+from fusednorm.ops import checks, dispatch, distributed, inlined, native, reference, rows
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.define import wants_grad
 from fusednorm.ops.dispatch import Path
@@ -146,6 +146,8 @@ def _plan(
     gate: Tensor | None,
 ) -> Run:
     op, normalized_shape, eps, weight_offset, out_dtype, extras = options
+    extras = Extras(*extras)  # a graph holds it as a plain tuple
+    options = (op, normalized_shape, eps, weight_offset, out_dtype, extras)
     checks.tensors(op, x, residual=residual, weight=weight, bias=bias, gate=gate)
     checks.out_dtype(op, out_dtype)
     activation = checks.activation(op, extras.activation, extras.negative_slope)
@@ -173,17 +175,14 @@ def _plan(
         backend=backend,
     )
 
-    def differentiably(*operands: Any) -> Sequence[Any]:
+    def in_plain_torch(*operands: Any) -> Sequence[Any]:
         x, residual, weight, bias, gate = operands
-        total = x if residual is None else (x + residual).contiguous()
-        return (
-            in_order(reference.row_norm(total, weight, bias, gate, spec.formula).to(spec.out_dtype), spec.order),
-            total,
-            None,
-        )
+        total = x if residual is None else in_order(x + residual, spec.order)
+        y = (inlined if path is Path.INLINED else reference).row_norm(total, weight, bias, gate, spec.formula)
+        return in_order(y.to(spec.out_dtype), spec.order), total, None
 
-    if path is Path.REFERENCE:
-        return differentiably
+    if path in (Path.INLINED, Path.REFERENCE):
+        return in_plain_torch
     if any(parameter is not None and parameter.shape != spec.parameter_shape for parameter in (weight, bias)):
         return _expanding(options, spec.parameter_shape)
     if extras.order and not _kernels_can_write(spec, given):
@@ -195,4 +194,4 @@ def _plan(
 
 
 # (options, x, residual, weight, bias, gate) -> y, x + residual if there is one, and a value of no use to the caller.
-row_norm = planned(_plan)
+row_norm = planned(_plan, node="row_norm")
