@@ -139,6 +139,7 @@ LAYERS = [
     "graph.standin",
     "graph.record",
     "graph.match",
+    "graph.grow",
     "graph.calls",
     "graph.rewrite",
     "graph.swap",

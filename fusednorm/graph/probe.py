@@ -11,7 +11,8 @@ from torch import nn
 
 from fusednorm import compat
 from fusednorm.graph.calls import formula
-from fusednorm.graph.match import Match, find_norms
+from fusednorm.graph.grow import find_norms
+from fusednorm.graph.match import Match
 from fusednorm.graph.nodes import Graph, Refusal
 from fusednorm.graph.record import Example, record
 from fusednorm.graph.standin import StandIn, original_class

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusednorm import compat
-from fusednorm.graph.match import find_norms
+from fusednorm.graph.grow import find_norms
 from fusednorm.graph.nodes import Refusal, is_constant
 from fusednorm.graph.record import Example, ambient, record
 from fusednorm.graph.rewrite import Program
