@@ -215,7 +215,7 @@ def group_norm(
 ) -> Tensor:
     """`activation(group_norm(input))`; otherwise as torch's."""
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
-    y, _ = _group_norm((num_groups, eps, activation, negative_slope), input, weight, bias)
+    y, _ = _group_norm((num_groups, eps, activation, negative_slope), input, None, weight, bias)
     return y
 
 
@@ -235,7 +235,7 @@ def instance_norm(
 ) -> Tensor:
     """`activation(instance_norm(input))`; otherwise as torch's."""
     options = (use_input_stats, momentum, eps, activation, negative_slope)
-    y, _ = _instance_norm(options, input, weight, bias, running_mean, running_var)
+    y, _ = _instance_norm(options, input, None, weight, bias, running_mean, running_var)
     return y
 
 

@@ -96,9 +96,12 @@ def batch_norm(
 
 
 def group_norm(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, activation: Activation
-) -> Tensor:
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float,
+    activation: Activation, residual: Tensor | None,
+) -> Tensor:  # fmt: skip
     if not _is_mixed(x, weight, bias):
-        return activate(F.group_norm(x, groups, weight, bias, eps), activation)
+        y = F.group_norm(x, groups, weight, bias, eps)
+        return activate(y if residual is None else y + residual, activation)
     wide = accumulator(x.dtype)
-    return _as(group_norm(_as(x, wide), groups, _cast(weight, wide), _cast(bias, wide), eps, activation), x.dtype)
+    y = group_norm(_as(x, wide), groups, _cast(weight, wide), _cast(bias, wide), eps, activation, residual)
+    return _as(y, x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
