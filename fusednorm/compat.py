@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType, NoneType, SimpleNamespace
@@ -41,6 +42,7 @@ is_jit_tracing = torch._C._is_tracing
 profiler_range = torch._C._profiler._RecordFunctionFast
 real_tensors = _disable_current_modes
 fake_tensors = FakeTensorMode
+saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 transforms_active = torch._C._are_functorch_transforms_active
 
 
@@ -204,6 +206,41 @@ def awaited(tensor: Tensor) -> Tensor:
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
+
+
+def can_hook_saved_tensors() -> bool:
+    """Without displacing another hook, which only runs while it is innermost."""
+    is_free = saved_tensors_hooks(True) is None and torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return is_free and not transforms_active()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_plain_view(tensor: Tensor, base: Tensor) -> bool:
+    return with_memory(tensor) is tensor and not is_lazy(tensor) and memory_of(tensor) == memory_of(base)
+
+
+def is_direct(node: Any) -> bool:
+    """Whether the autograd node is that of a Function given to `direct_apply`."""
+    return "apply" in vars(type(node)) and isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def is_copy(node: Any) -> bool:
+    return node.name() in ("ToCopyBackward0", "CloneBackward0")
+
+
+def rearrangement(node: Any) -> Callable[[Tensor], Tensor] | None:
+    """What the operator behind an autograd node did, if it only moved elements."""
+    name = node.name()
+    if name in ("AliasBackward0", "ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0"):
+        return operator.methodcaller("reshape", node._input_metadata[0].shape)
+    if name not in ("TransposeBackward0", "PermuteBackward0"):
+        return None
+    saved = (node._saved_dim0, node._saved_dim1) if name == "TransposeBackward0" else node._saved_dims
+    dims = [dim - 2**64 * (dim >= 2**63) for dim in saved]  # torch reads them back unsigned
+    return operator.methodcaller("transpose" if name == "TransposeBackward0" else "permute", *dims)
 
 
 def is_torch_function(value: object) -> bool:

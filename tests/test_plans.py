@@ -123,6 +123,7 @@ LAYERS = [
     "ops.dispatch",
     "ops.traced",
     "ops.cache",
+    "ops.outputs",
     "ops.define",
     "ops.rows",
     "ops.channels",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusednorm import kernels
+from fusednorm import compat, kernels
 from fusednorm.kernels.contracts import (
     COUNT,
     HI,
@@ -29,7 +29,16 @@ from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_vie
 from fusednorm.ops import checks, dispatch, distributed, inlined, reference
 from fusednorm.ops.activations import activate
 from fusednorm.ops.cache import Run, planned
-from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted, wants_grad
+from fusednorm.ops.define import (
+    Binding,
+    Operation,
+    Pass,
+    Saving,
+    gradient_dtypes,
+    on_device_of,
+    only_wanted,
+    wants_grad,
+)
 from fusednorm.ops.dispatch import Path
 
 
@@ -178,12 +187,35 @@ _BACKWARD = Pass(
 )
 
 
+def _plan_rebuild(options: tuple[ChannelSpec], x: Tensor, weight: Any, bias: Any, stats: Tensor) -> Run:
+    """By the saved statistics, so that nothing is measured, updated or exchanged again."""
+    (spec,) = options
+    example = _new_like_input(x, spec.groups, spec.out_dtype)
+    norm, new = _norm(x, example.stride(), spec)._replace(source=Source.STATS), compat.allocator_like(example)
+    given, results = ChannelOperands(x, None, weight, bias), ChannelResults(example, stats)
+    launch = kernels.load(spec.backend).channels_forward(norm, given, results)
+
+    def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor) -> Sequence[Tensor | None]:
+        launch(x, None, weight, bias, None, None, None, y := new(), stats)
+        return (y,)
+
+    return on_device_of(x, run)
+
+
+_rebuilt = planned(_plan_rebuild)
+
+
 def _saving(given: ChannelOperands, spec: ChannelSpec) -> Saving:
     wanted = Wanted(*gradient_dtypes((given.x, given.residual, given.weight, given.bias)))
-    options = (spec._replace(momentum=0.0), wanted)  # so that a schedule for the momentum makes no new backward plans
-    if spec.activation is None:  # only an activation's slope depends on the residual and the bias
-        return Saving(("x", None, "weight", None, "stats"), options)
-    return Saving(("x", "residual", "weight", "bias", "stats"), options)
+    spec = spec._replace(momentum=0.0)  # so that a schedule for the momentum makes no new backward plans
+    # Only an activation's slope depends on the residual and the bias.
+    residual, bias = (None, None) if spec.activation is None else ("residual", "bias")
+    saving = Saving(("x", residual, "weight", bias, "stats"), (spec, wanted))
+    if given.residual is not None:  # which may itself be rebuilt, and so on down the whole model
+        return saving
+    return saving._replace(
+        rebuild=lambda *sources: _rebuilt((spec,), *sources)[0], rebuilt_from=("x", "weight", "bias", "stats")
+    )
 
 
 def _plan_backward(

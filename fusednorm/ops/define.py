@@ -17,6 +17,7 @@ from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.layout import Strides, has_strides
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.dispatch import Path
+from fusednorm.ops.outputs import Output, open_outputs
 
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -66,7 +67,11 @@ def _copying(run: Run, copiers: Sequence[Callable[[Tensor], Tensor] | None]) -> 
     return lambda *operands: run(*[t if copy is None else copy(t) for t, copy in zip(operands, copiers, strict=True)])
 
 
-def _on_device(run: Run, index: int) -> Run:
+def on_device_of(x: Tensor, run: Run) -> Run:
+    if not (x.is_cuda and torch.cuda.device_count() > 1):
+        return run
+    index = x.get_device()
+
     def run_there(*operands: Tensor | None) -> Sequence[Tensor | None]:
         if torch.cuda.current_device() == index:
             return run(*operands)
@@ -154,8 +159,7 @@ class Pass:
             return results
 
         copiers = [_copier(tensor, strides.get(name)) for name, tensor in zip(given._fields, given, strict=True)]
-        run = _copying(launched, copiers) if any(copiers) else launched
-        return _on_device(run, given.x.get_device()) if given.x.is_cuda and torch.cuda.device_count() > 1 else run
+        return on_device_of(given.x, _copying(launched, copiers) if any(copiers) else launched)
 
 
 class Saving(NamedTuple):
@@ -164,12 +168,17 @@ class Saving(NamedTuple):
     tensors: tuple[str | None, ...]  # operands and results by name, in backward's order; None leaves one out
     options: tuple[Any, ...]
     constant: str | None = None  # a result that depends on no operand that needs a gradient
+    # What makes the first result again; from the input, the weight, the bias and one more tensor, by name.
+    rebuild: Callable[..., Tensor] | None = None
+    rebuilt_from: tuple[str, str, str, str] | None = None
 
 
 class _Recipe(NamedTuple):
     pick_saved: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
     options: tuple[Any, ...]
     constant: int | None
+    rebuild: Callable[..., Tensor] | None
+    pick_sources: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]] | None
 
 
 class Operation:
@@ -195,6 +204,9 @@ class Operation:
         def eager_forward(ctx: Any, run: Run, recipe: _Recipe, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
             results = run(*operands)
             _save(ctx, recipe, (*operands, *results, None))
+            if (outputs := open_outputs()) is not None and recipe.rebuild is not None and recipe.pick_sources:
+                y: Any = results[0]
+                outputs.add(ctx, y, Output(y, recipe.rebuild, recipe.pick_sources((*operands, *results))))
             return *results[:-1], None
 
         def eager_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -202,7 +214,7 @@ class Operation:
 
         def op_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
             given, (spec,) = forward.parse(inputs)
-            _save(ctx, self._recipe(given, spec), (*given, *output, None), output[-1])
+            _save(ctx, self.recipe(given, spec), (*given, *output, None), output[-1])
 
         def op_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
             return *backward(ctx.options, *ctx.saved_tensors, *gradients[:-1]), *rest_of_op
@@ -211,20 +223,21 @@ class Operation:
         self.apply = compat.direct_apply(type(name, (torch.autograd.Function,), members))
         forward.op.register_autograd(op_backward, setup_context=op_context)
 
-    def _recipe(self, given: Any, spec: Any) -> _Recipe:
-        names, options, constant = self.saving(given, spec)
+    def recipe(self, given: Any, spec: Any) -> _Recipe:
+        names, options, constant, rebuild, sources = self.saving(given, spec)
         pick_saved = operator.itemgetter(*[self.places[name] for name in names])
-        return _Recipe(pick_saved, options, None if constant is None else self.places[constant])
+        pick_sources = None if sources is None else operator.itemgetter(*[self.places[name] for name in sources])
+        return _Recipe(pick_saved, options, None if constant is None else self.places[constant], rebuild, pick_sources)
 
     def plan(self, path: Path, given: Any, spec: Any) -> Run:
         run = self.forward.plan(path, given, spec)
         if path is Path.KERNELS and wants_grad(*given):
-            return partial(self.apply, run, self._recipe(given, spec))
+            return partial(self.apply, run, self.recipe(given, spec))
         return run
 
 
 def _save(ctx: Any, recipe: _Recipe, tensors: Sequence[Tensor | None], *constants: Tensor | None) -> None:
-    pick_saved, ctx.options, constant = recipe
+    pick_saved, ctx.options, constant, _, _ = recipe
     ctx.save_for_backward(*pick_saved(tensors))
     ctx.set_materialize_grads(False)
     if constant is not None:

@@ -115,9 +115,7 @@ def _foreign(tensors: Sequence[Tensor]) -> str | None:
 
 def may_run_kernels(x: Tensor, tensors: Sequence[Tensor]) -> bool:
     """What Dynamo must see of the route, so that it compiles again when that changes."""
-    if compat.is_exporting() or compat.transforms_active() or compat.forward_ad_active() or _foreign(tensors):
-        return False
-    return choose(x.device)[0] in _COMPILERS
+    return not (compat.is_exporting() or _foreign(tensors)) and choose(x.device)[0] in _COMPILERS
 
 
 def _compiler_is_better(op: str, x: Tensor) -> str | None:

@@ -20,6 +20,7 @@ class Extras(NamedTuple):
     negative_slope: float = 0.01
     broadcasts: bool = False  # whether a parameter may have size 1 where the input does not
     order: tuple[int, ...] = ()  # of the result's dimensions in memory, if it is not to be contiguous
+    exposes_sum: bool = False  # whether the gradient of x + residual must hold the norm's share too
 
 
 NO_EXTRAS = Extras()
@@ -104,15 +105,7 @@ def _expanding(options: Options, shape: tuple[int, ...]) -> Run:
             return parameter
         return parameter.to(accumulator(parameter.dtype)).expand(shape)  # its gradient is summed before it is rounded
 
-    op, normalized_shape, eps, weight_offset, out_dtype, extras = options
-    options = (
-        op,
-        normalized_shape,
-        eps,
-        weight_offset,
-        out_dtype,
-        Extras(extras.activation, extras.negative_slope, True, extras.order),
-    )
+    options = (*options[:-1], Extras(*options[-1][:2], True, *options[-1][3:]))
     return lambda x, residual, weight, bias, gate: row_norm(
         options, x, residual, expanded(weight), expanded(bias), gate
     )
@@ -127,12 +120,20 @@ def _kernels_can_write(spec: rows.RowSpec, given: RowOperands) -> bool:
 
 
 def _reordering(options: Options) -> Run:
-    op, normalized_shape, eps, weight_offset, out_dtype, (activation, negative_slope, broadcasts, order) = options
-    contiguous = (op, normalized_shape, eps, weight_offset, out_dtype, Extras(activation, negative_slope, broadcasts))
+    activation, negative_slope, broadcasts, order, exposes_sum = options[-1]
+    contiguous = (*options[:-1], Extras(activation, negative_slope, broadcasts, (), exposes_sum))
 
     def run(*operands: Tensor | None) -> Sequence[Any]:
         y, total, _ = row_norm(contiguous, *operands)
         return in_order(y, order), total, None
+
+    return run
+
+
+def _adding_first(options: Options) -> Run:
+    def run(x: Tensor, residual: Tensor, *others: Tensor | None) -> Sequence[Any]:
+        total = x + residual
+        return row_norm((*options[:-1], options[-1]._replace(exposes_sum=False)), total, None, *others)[0], total, None
 
     return run
 
@@ -190,6 +191,8 @@ def _plan(
     gains_from_a_copy = path is Path.KERNELS and residual is None and not extras.order and wants_grad(*given)
     if gains_from_a_copy and not has_whole_rows(x.shape, x.stride(), rank):  # both passes would make one
         return lambda x, *others: row_norm(options, x.contiguous(), *others)
+    if extras.exposes_sum and wants_grad(x, residual):
+        return rows.plan_with_exposed_sum(given, spec) if path is Path.KERNELS else _adding_first(options)
     return rows.OPERATION.plan(path, given, spec)
 
 

@@ -1,8 +1,8 @@
 """The passes of LayerNorm and RMSNorm, with an optional residual, gate and activation."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -150,13 +150,40 @@ _BACKWARD = Pass(
 )
 
 
+_forward_again = planned(
+    lambda options, *operands: _FORWARD.plan(Path.KERNELS, RowOperands(*operands), *options), RowOperands._fields
+)
+
+
+def _rebuilder(given: RowOperands, spec: RowSpec) -> Callable[..., Tensor] | None:
+    """Normalises the saved input, or sum, again."""
+    if given.residual is None or spec.backend == "cpu":
+        return lambda x, weight, bias, gate: _forward_again((spec,), x, None, weight, bias, gate)[0]
+    # Triton may order a row's sums otherwise in another build, so the same one adds zeros to the sum.
+    dtypes = given.x.dtype, given.residual.dtype
+    if (wider := torch.promote_types(*dtypes)) not in dtypes:
+        return None
+    place = dtypes.index(wider)
+
+    def rebuild(total: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None) -> Tensor:
+        addends = [total, torch.full_like(total, -0.0, dtype=dtypes[1 - place])]
+        return _forward_again((spec,), addends[place], addends[1 - place], weight, bias, gate)[0]
+
+    return rebuild
+
+
 def _saving(given: RowOperands, spec: RowSpec) -> Saving:
     options = (spec, Wanted(*gradient_dtypes(given)))
     bias = None if spec.activation is None and given.gate is None else "bias"  # only they depend on it
-    if given.residual is None:
-        return Saving(("x", "weight", bias, "gate", "stats"), options)
-    is_constant = not (given.x.requires_grad or given.residual.requires_grad)
-    return Saving(("total", "weight", bias, "gate", "stats"), options, "total" if is_constant else None)
+    source = "x" if given.residual is None else "total"
+    is_constant = given.residual is not None and not (given.x.requires_grad or given.residual.requires_grad)
+    return Saving(
+        (source, "weight", bias, "gate", "stats"),
+        options,
+        constant="total" if is_constant else None,
+        rebuild=_rebuilder(given, spec),
+        rebuilt_from=(source, "weight", "bias", "gate"),
+    )
 
 
 def _plan_backward(
@@ -195,3 +222,33 @@ def _plan_backward(
 
 
 OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, planned(_plan_backward), differentiable=5)
+
+
+class _Sum(torch.autograd.Function):
+    """Gives a sum that is computed already its place in the autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor, made: Sequence[Tensor]) -> Tensor:
+        return made[0]
+
+    @staticmethod
+    def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor, Tensor, None]:
+        return dtotal, dtotal, None
+
+
+def plan_with_exposed_sum(given: RowOperands, spec: RowSpec) -> Run:
+    """One kernel in forward, but two nodes in the autograd graph, so that a hook on the sum sees all its gradient."""
+    forward = _FORWARD.plan(Path.KERNELS, given, spec)
+    _, example, _ = _allocate_forward(given, spec)
+    assert example is not None
+    recipe = OPERATION.recipe(given._replace(x=example.requires_grad_(), residual=None), spec)
+    recipe = recipe._replace(rebuild=_rebuilder(given, spec))
+
+    def run(x: Tensor, residual: Tensor, *others: Tensor | None) -> Sequence[Tensor | None]:
+        with torch.no_grad():
+            y, total, stats = forward(x, residual, *others)
+        total = _Sum.apply(x, residual, [total])
+        y, _, _ = OPERATION.apply(lambda *_: (y, None, stats), recipe, total, None, *others)
+        return y, total, None
+
+    return run
