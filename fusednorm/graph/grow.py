@@ -17,8 +17,11 @@ from fusednorm.graph.match import (
     term_of,
     unwidened,
 )
-from fusednorm.graph.nodes import Graph, Node
+from fusednorm.graph.nodes import Graph, Node, nodes_in
 from fusednorm.kernels.contracts import Activation
+from fusednorm.kernels.layout import has_strides
+
+_UPDATED = ("running_mean", "running_var", "counter")
 
 
 def activation_of(node: Any) -> tuple[Node, Activation] | None:
@@ -46,18 +49,40 @@ def _other_operand(user: Node, name: str, own: Node) -> Any:
     return user.args[user.args[0] is own]
 
 
-def _absorb(match: Match, user: Node) -> bool:
+def _is_private(node: Node) -> bool:
+    """Whether nothing but its one user could tell if it were written over."""
+    return node.is_new and len(node.users) == 1
+
+
+def _addends(node: Node) -> tuple[Node, ...]:
+    """Of a sum of like tensors, which keeps the dtype that they promote to."""
+    if node.name != "add" or len(node.args) != 2 or node.kwargs or not all(map(is_float, (node, *node.args))):
+        return ()
+    a, b, total = (part.value for part in (*node.args, node))
+    are_alike = a.shape == b.shape and a.device == b.device and torch.promote_types(a.dtype, b.dtype) is total.dtype
+    return node.args if are_alike and (not node.writes or _is_private(node.args[0])) else ()
+
+
+def _absorb_residual(match: Match, user: Node) -> bool:
+    addends = _addends(user)
+    if not addends or match.residual is not None or not has_strides(user.value, match.last.value.stride()):
+        return False
+    match.residual = addends[addends[0] is match.last]
+    return True
+
+
+def _absorb(graph: Graph, match: Match, user: Node) -> bool:
     """Take in the one call that uses the result so far."""
     is_open = match.activation.name is None and match.gate is None
     if not is_float(user) or user.value.shape != match.x.value.shape:
         return False
-    if (applied := activation_of(user)) and is_open:
+    if (applied := activation_of(user)) and is_open and applied[0] is match.last:
         match.activation = applied[1]
         return True
     if not match.dims:
-        return False
+        return is_open and graph.is_compiled and _absorb_residual(match, user)
     if is_cast(user):
-        return True
+        return user.args[0] is match.last
     factor, addend = (_other_operand(user, name, match.last) for name in ("mul", "add"))
     if is_open and match.shift is None and is_parameter(match, addend):
         setattr(match, "bias" if match.bias is None and match.scale is None else "shift", unwidened(addend))
@@ -85,7 +110,7 @@ def _absorb(match: Match, user: Node) -> bool:
 
 def _keeps_precision(match: Match, node: Node) -> bool:
     """The kernels compute in float64 only for float64 input."""
-    return node.value.dtype is not torch.float64 or match.x.value.dtype is torch.float64
+    return node.value.dtype is not torch.float64 or (match.total or match.x).value.dtype is torch.float64
 
 
 def _can_walk(match: Match) -> bool:
@@ -93,53 +118,114 @@ def _can_walk(match: Match) -> bool:
     return rank > 0 and (len(match.dims) <= 1 or match.dims == tuple(range(rank - len(match.dims), rank)))
 
 
-def _crosses_a_write(graph: Graph, match: Match) -> bool:
-    """The fused call reads its operands later than the forward did, so nothing may be written in between."""
+def replaced_by(match: Match) -> set[Node]:
+    """The calls between the operands and the result. Those that have other users stay as well."""
     operands, replaced, pending = match.operands, set[Node](), [match.last]
     while pending:
         if (node := pending.pop()) not in operands and node not in replaced and node.function is not None:
             replaced.add(node)
             pending += node.operands
+    return replaced
+
+
+def _hidden(match: Match) -> set[Node]:
+    return {match.core, *match.absorbed} - {match.last}
+
+
+def _crosses_a_write(graph: Graph, match: Match) -> bool:
+    """The fused call reads its operands at another time than the forward did, so nothing may be written in between."""
+    replaced, own = replaced_by(match), {match.core, match.total, *match.absorbed}
     places = [place for place, node in enumerate(graph.calls) if node in replaced]
-    others = [
-        node for node in graph.calls[places[0] : places[-1]] if node not in match.absorbed and node is not match.core
-    ]
-    # Nor may a norm that updates statistics move past anything that could read them.
-    return bool(others) if match.core.writes else any(node.writes for node in others)
+    others = [node for node in graph.calls[places[0] : places[-1]] if node not in own]
+    if match.core.writes and not graph.is_compiled:
+        return bool(others)
+    # Nor may a norm that updates statistics move past anything that reads them.
+    return any(node.writes or any(read.memory in match.core.overwrites for read in node.operands) for node in others)
 
 
-def _is_sound(graph: Graph, match: Match, earlier: list[Match]) -> bool:
-    """No match may need a value that another one no longer computes."""
+def _saves_what_is_overwritten(graph: Graph, match: Match) -> bool:
+    """Backward would then refuse to run, where torch's operators may have saved a copy or nothing."""
+    if not match.last.needs_gradient:
+        return False
+    saved = match.operands - set(nodes_in([match.arguments.get(name) for name in _UPDATED]))
+    if match.total is not None:
+        saved = saved - {match.x, match.residual} | {match.total}
+    elif match.activation.name is None:
+        saved -= {match.residual}
+    memory = {node.memory for node in saved}
+    return any(node.overwrites & memory for node in graph.calls[graph.calls.index(match.last) + 1 :])
 
-    def hidden(one: Match) -> set[Node]:
-        return {one.core, *one.absorbed} - {one.last}
 
-    clashes = (
-        match.last in other.absorbed or match.operands & hidden(other) or other.operands & hidden(match)
-        for other in earlier
-    )
-    return _keeps_precision(match, match.last) and not any(clashes) and not _crosses_a_write(graph, match)
+def _fault(graph: Graph, match: Match, earlier: list[Match]) -> str | None:
+    """Why the fused call might differ from the calls that it would replace."""
+    for other in earlier:
+        taken = {other.total, *other.absorbed} - {None}
+        if {match.last, match.total} & taken or match.operands & _hidden(other) or other.operands & _hidden(match):
+            return "another norm is fused with the same call"
+    if not _keeps_precision(match, match.last):
+        return "it widens to float64"
+    if _crosses_a_write(graph, match):
+        return "an in-place operator, or a change of autocast or grad mode, comes in between"
+    return "an operand is overwritten before backward" if _saves_what_is_overwritten(graph, match) else None
 
 
-def _grown(match: Match) -> Match | None:
-    if len(match.last.users) != 1 or not _absorb(grown := replace(match), user := match.last.users[0]):
+def _grown(graph: Graph, match: Match, user: Node) -> Match | None:
+    if not _absorb(graph, grown := replace(match), user):
         return None
     in_parent = match.in_parent or not (user.in_child or is_cast(user))
     return replace(grown, last=user, absorbed=match.absorbed | {user}, in_parent=in_parent)
 
 
-def find_norms(graph: Graph) -> list[Match]:
-    """Or, if there are none, its variances: some norms divide by one in a formula of their own."""
+def _grow(graph: Graph, match: Match, earlier: list[Match]) -> Match:
+    while grown := next(filter(None, (_grown(graph, match, user) for user in match.last.users)), None):
+        fault = "the result has another user" if len(match.last.users) > 1 else _fault(graph, grown, earlier)
+        if fault is not None:
+            return replace(match, stopped_by=f"{grown.last.name} after it: {fault}")
+        match = grown
+    return match
+
+
+def _is_needed_early(graph: Graph, match: Match) -> bool:
+    """Whether a call that stays uses the sum before the norm is complete."""
+    replaced, gone = replaced_by(match), {match.last}
+    for node in reversed(graph.calls[: graph.calls.index(match.last)]):
+        if node in replaced and gone.issuperset(node.users):
+            gone.add(node)
+        elif match.total in node.operands or (match.total is not None and node in match.total.users):
+            return True
+    return False
+
+
+def _with_sum(graph: Graph, match: Match, earlier: list[Match]) -> Match:
+    """A row norm takes in the addition that made its input."""
+    total, addends = match.x, _addends(match.x)
+    is_plain = bool(match.dims) and match.dims[-1] == total.value.dim() - 1 and match.last.value.is_contiguous()
+    if not (addends and is_plain and total.value.is_contiguous()):
+        return match
+    grown = replace(match, x=addends[0], residual=addends[1], total=total)
+    if total in grown.operands:
+        return match
+    grown.starts_early = _is_needed_early(graph, grown)
+    fault = _fault(graph, grown, earlier)
+    if grown.starts_early and any(node.function is not None for node in match.operands - {total}):
+        fault = "the sum is needed before the norm's other operands"
+    return grown if fault is None else replace(match, stopped_by=f"add before it: {fault}")
+
+
+def find_norms(graph: Graph, refusals: dict[Node, str] | None = None) -> list[Match]:
+    """Or, if a module has none, its variances: some norms divide by one in a formula of their own."""
     matches: list[Match] = []
     for node in graph.calls:
-        match = norm_ending_at(node)
-        if match is not None and _can_walk(match) and _is_sound(graph, match, matches):
-            match.in_parent = not node.in_child
-            while (grown := _grown(match)) is not None and _is_sound(graph, grown, matches):
-                match = grown
-            matches.append(match)
+        if (match := norm_ending_at(node)) is None:
+            continue
+        if fault := _fault(graph, match, matches) if _can_walk(match) else "its dimensions are not adjacent":
+            ({} if refusals is None else refusals)[node] = fault
+            continue
+        match.in_parent = not node.in_child
+        match = _grow(graph, match, matches)
+        matches.append(_with_sum(graph, match, matches) if graph.is_compiled else match)
     return matches or [
         Match(str(node.name), node.args[0], node, node, in_parent=not node.in_child)
         for node in graph.calls
-        if is_variance(node)
+        if is_variance(node) and not graph.is_compiled
     ]

@@ -8,11 +8,19 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch.nn import functional as F
 
-from fusednorm.graph.nodes import Node, nodes_in
+from fusednorm.graph.nodes import Node, is_constant, nodes_in
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
+from fusednorm.ops.traced import fused_norm
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
+_RUNNING = ("running_mean", "running_var")
+# What the options, and the operands after the bias, are called.
+_OWN_ARGUMENTS = {
+    "batch_norm": (("training", "momentum", "eps", "activation", "slope", "ranks"), (*_RUNNING, "counter")),
+    "group_norm": (("num_groups", "eps", "activation", "slope"), ()),
+    "instance_norm": (("use_input_stats", "momentum", "eps", "activation", "slope"), _RUNNING),
+}
 
 
 class Term(NamedTuple):
@@ -40,13 +48,18 @@ class Match:
     scale: Term | None = None
     shift: Node | None = None
     gate: Node | None = None
+    residual: Node | None = None  # a row norm adds it to x first, and a channel norm to its result
+    total: Node | None = None  # the call that made the sum of x and a row norm's residual
+    starts_early: bool = False  # at `total`, which is needed before `last`
+    is_own: bool = False  # whether `core` is a call of fusednorm's
+    stopped_by: str | None = None  # why a neighbour is not fused
     absorbed: frozenset[Node] = frozenset()  # the calls after `core`
     in_parent: bool = False  # whether any of it, casts aside, was computed outside the module's children
 
     @property
     def operands(self) -> set[Node]:
         terms = [term.node for term in (self.weight, self.scale) if term is not None]
-        return set(nodes_in([self.x, self.bias, self.shift, self.gate, *terms, self.arguments]))
+        return set(nodes_in([self.x, self.bias, self.shift, self.gate, self.residual, *terms, self.arguments]))
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -218,6 +231,27 @@ def _operator(node: Node) -> Match | None:
     )
 
 
+def _own_call(node: Node) -> Match | None:
+    """A converted module's call, which is found as torch's operator would be."""
+    if node.function is not fused_norm or not is_float(node):
+        return None
+    name, options, x, residual, weight, bias, *others = node.args
+    if name == "row_norm":
+        op, shape, eps, offset, _, (activation, slope, _, order, _) = options
+        if order or not is_constant((eps, offset, slope)):
+            return None
+        dims = tuple(range(x.value.dim() - len(shape), x.value.dim()))
+        match = Match(op, unwidened(x), node, node, dims=dims, eps=eps, bias=bias, gate=others[0], is_own=True)
+        match.weight = None if weight is None else Term(weight, offset)
+    else:
+        settings, tensors = _OWN_ARGUMENTS[name]
+        given = dict(zip((*settings, *tensors), (*options, *others), strict=True), weight=weight, bias=bias)
+        activation, slope = given.pop("activation"), given.pop("slope")
+        match = Match(name, x, node, node, given, residual=residual, is_own=True)
+    match.activation = NO_ACTIVATION if activation is None else Activation(activation, slope)
+    return match if is_number(slope) else None
+
+
 def _frozen(node: Node) -> Match | None:
     """x * scale + (bias - mean * scale) by channel, where scale = weight * rsqrt(var + eps)."""
 
@@ -251,4 +285,4 @@ def _frozen(node: Node) -> Match | None:
 
 
 def norm_ending_at(node: Node) -> Match | None:
-    return _operator(node) or _written_out(node) or _frozen(node)
+    return _operator(node) or _own_call(node) or _written_out(node) or _frozen(node)

@@ -56,11 +56,16 @@ class Node:
     function: Callable[..., Any] | None = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    writes: bool = False  # to an argument
+    writes: bool = False  # to an argument, or has some other effect that nothing may move past
     in_child: bool = False  # whether a child module made the call
     follows_input: bool = False  # and not only the module's own tensors
     trainable: bool = False  # of an input
     users: list["Node"] = field(default_factory=list)
+    # Known only in a compiler's graph:
+    memory: int | None = None  # the same for a tensor and its views
+    overwrites: frozenset[int | None] = frozenset()  # the memory that it may write
+    is_new: bool = False  # whether it made that memory
+    needs_gradient: bool = False
 
     @property
     def name(self) -> str | None:
@@ -77,6 +82,7 @@ class Graph:
     calls: list[Node]
     output: Any  # nodes and constants, perhaps in tuples, lists and dicts
     reads_sizes: bool  # of tensors that follow an input; the calls may then hold them as constants
+    is_compiled: bool = False  # and so shows what is done to a tensor after the norm that takes it
 
 
 def mapped(function: Callable[[Any], Any], structure: Any) -> Any:

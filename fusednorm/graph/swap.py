@@ -21,9 +21,8 @@ class SwappedOperators(TorchFunctionMode):
         training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
     ) -> Any:  # fmt: skip
         tensors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
-        return channel_norm(
-            "batch_norm", self.module, input, NO_ACTIVATION, **tensors, training=training, momentum=momentum, eps=eps
-        )
+        settings = {"training": training, "momentum": momentum, "eps": eps}
+        return channel_norm("batch_norm", self.module, input, None, NO_ACTIVATION, **tensors, **settings)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
