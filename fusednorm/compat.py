@@ -121,6 +121,13 @@ def constant_under_compile(function: Callable[P, T]) -> Callable[P, T]:
     return function
 
 
+def undoing_its_effects(function: Callable[[], T]) -> T:
+    """Call it. Inside a checkpoint, Dynamo would otherwise take entering a function mode for a lasting effect."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function)
+    return function()
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble for torch.func, which a plan has already ruled out."""
     cast(Any, function)._backward_cls.apply = function.backward  # spares the search for it on every call

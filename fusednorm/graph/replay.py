@@ -98,10 +98,14 @@ def _find(
 
 def unreplayed(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # A norm inside it has been converted, or left, by itself.
-    if not any(compat.is_norm_module(child) or list(child.children()) for child in module.children()):
+    if any(compat.is_norm_module(child) or list(child.children()) for child in module.children()):
+        return forward(module, *args, **kwargs)
+
+    def swapped() -> Any:
         with SwappedOperators(module):
             return forward(module, *args, **kwargs)
-    return forward(module, *args, **kwargs)
+
+    return compat.undoing_its_effects(swapped)
 
 
 def replay(module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
