@@ -296,3 +296,75 @@ def let_ddp_accept(kind: type) -> None:
         refuse(self, SimpleNamespace(modules=lambda: (m for m in module.modules() if not isinstance(m, kind))))
 
     ddp._passing_sync_batchnorm_handle = refuse_the_others
+
+
+def likely(number: Any) -> Any:
+    """The value that a symbolic number had when it was traced. A size that depends on data counts as 8."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return number
+    node = number.node
+    if node.has_hint():
+        return node.hint
+    known = getattr(node.shape_env, "backed_var_to_val", None) or node.shape_env.var_to_val
+    return int(node.expr.xreplace({symbol: known.get(symbol, 8) for symbol in node.expr.free_symbols}))
+
+
+def is_guardable_float(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, torch.SymFloat) and value.node.has_hint())
+
+
+def guarded_float(value: Any) -> float:
+    return value if isinstance(value, float) else value.node.guard_float("", 0)
+
+
+def memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def was_written(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_inference() or value._version > 0)
+
+
+def is_tracing(values: Sequence[object]) -> bool:
+    return any(type(value) in TRACED_TENSORS for value in values)
+
+
+def is_checkpoint(function: object) -> bool:
+    return getattr(function, "__name__", None) in ("tag_activation_checkpoint", "wrap_activation_checkpoint")
+
+
+def checkpoint_options(subgraph: Any) -> dict[str, Any]:
+    """Those that Dynamo keeps with the subgraph, and not with the call."""
+    return {"context_fn": context} if (context := subgraph.meta.get("_checkpoint_context_fn")) else {}
+
+
+def current_compilation() -> Any:
+    """An object that is the same for all the graphs of one call of torch.compile."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.compiler_fn
+
+
+ALLOCATION_MARK = "fusednorm::mark"
+
+
+@contextmanager
+def allocation_log() -> Iterator[list[int | None]]:
+    """Afterwards it holds the bytes of each CPU allocation, negative for a release, and None at each mark."""
+    changes: list[int | None] = []
+    # Not Kineto, which writes to stderr whenever it starts.
+    options = torch._C._profiler
+    config = options.ProfilerConfig(
+        options.ProfilerState.CPU, False, True, False, False, False, options._ExperimentalConfig()
+    )
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread]
+    for event in sorted(events, key=events[0].cpu_elapsed_us):
+        if event.kind() == "memory_alloc":
+            changes.append(event.cpu_memory_usage())
+        elif event.kind() == "push" and event.name() == ALLOCATION_MARK:
+            changes.append(None)
