@@ -1,0 +1,101 @@
+"""`torch.compile(model, backend="fusednorm")`: fuses norms with their neighbours, and then runs the graph eagerly."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import fx
+from torch.utils.checkpoint import checkpoint
+
+from fusednorm import compat
+from fusednorm.graph import effects
+from fusednorm.graph.calls import formula
+from fusednorm.graph.from_fx import Reading, fake_of
+from fusednorm.graph.grow import find_norms, replaced_by
+from fusednorm.graph.nodes import Node
+from fusednorm.graph.splice import splice
+from fusednorm.ops.dispatch import logger
+from fusednorm.ops.traced import fused_norm
+
+_NOTHING_FOUND = (
+    "the fusednorm back end found no norm to fuse. Set the 'fusednorm' logger to INFO to see what it refused. "
+    "Dynamo skips some code, such as Hugging Face's checkpointed layers; fusednorm.convert(model) reaches that."
+)
+# For each call of torch.compile, how many norms all its graphs have had so far.
+_found: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def _checkpointing(updated: set[int]) -> Callable[..., Any]:
+    """Dynamo makes arguments of the buffers that a region updates, and a checkpoint refuses those once they change."""
+
+    def checkpointed(region: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        buffers = {place: arguments[place] for place in updated}
+        others = [None if place in updated else argument for place, argument in enumerate(arguments)]
+        return checkpoint(lambda *given: region(*map(buffers.get, count(), given)), *others, **options)
+
+    return checkpointed
+
+
+def _checkpointed(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    """Makes each checkpoint a real one. Run eagerly, Dynamo's would draw other random numbers when it recomputes."""
+    for node in module.graph.nodes:
+        if compat.is_checkpoint(node.target):
+            region, fakes = module.get_submodule(node.args[0].target), map(fake_of, node.args[1:])
+            updated = {place for place, fake in enumerate(fakes) if compat.was_written(fake) and not fake.requires_grad}
+            node.target, node.kwargs = _checkpointing(updated), {**node.kwargs, **compat.checkpoint_options(region)}
+            yield region
+
+
+def _fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str]) -> None:
+    if any(map(effects.reshapes_in_place, module.graph.nodes)):
+        left["every norm of a graph that changes a tensor's shape or requires_grad in place"] += 1
+    else:
+        reading, refusals = Reading(module.graph), dict[Node, str]()
+        matches = find_norms(reading.graph, refusals)
+        fused.update(map(formula, matches))
+        left.update(f"{formula(match)} apart from the {match.stopped_by}" for match in matches if match.stopped_by)
+        left.update(f"a norm to torch: {reason}" for reason in refusals.values())
+        known = {node for match in matches for node in replaced_by(match)} | set(refusals)
+        for node in reading.graph.calls:
+            if node not in known and (node.name == "rsqrt" or str(node.name).endswith("_norm")):
+                left[f"{node.name} to torch: no kernel suits its formula or its tensors"] += 1
+        splice(module.graph, reading, matches)
+    fused.update("a call as it was written" for node in module.graph.nodes if node.target is fused_norm)
+    for inner in _checkpointed(module):
+        _fuse(inner, fused, left)
+    module.recompile()
+
+
+def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Callable[..., Any]:
+    """By its second step, every graph of the model has been seen."""
+    runs = 0
+
+    def counted(*inputs: Any) -> Any:
+        nonlocal runs
+        runs += not compat.is_tracing(inputs)
+        if runs == 2 and not _found[compilation]:
+            warnings.warn(_NOTHING_FOUND, stacklevel=2)
+        return forward(*inputs)
+
+    return counted
+
+
+def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The entry point."""
+    fused, left = Counter[str](), Counter[str]()
+    _fuse(module, fused, left)
+    for verb, counts in ("fused", fused), ("left", left):
+        for text, times in counts.items():
+            logger.info("%s %d × %s", verb, times, text)
+    compilation = compat.current_compilation()
+    is_first = compilation not in _found
+    _found[compilation] = _found.get(compilation, 0) + fused.total()
+    if fused or not is_first:
+        return module.forward
+    if module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
+        return _warning_when_run_again(module.forward, compilation)
+    warnings.warn(_NOTHING_FOUND, stacklevel=2)
+    return module.forward

@@ -1,0 +1,35 @@
+"""Puts fused calls in place of the matches in a graph of Dynamo's."""
+
+import operator
+from collections.abc import Sequence
+
+from torch import fx
+
+from fusednorm.graph.calls import call_for
+from fusednorm.graph.from_fx import Reading
+from fusednorm.graph.grow import replaced_by
+from fusednorm.graph.match import Match
+from fusednorm.graph.nodes import Node, mapped
+
+
+def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> None:
+    replaced = {node for match in matches for node in replaced_by(match)}
+    for node in replaced:
+        reading.pin_numbers(node)
+    # Every call goes in before any result is replaced, since one match's result may be another's operand.
+    results: dict[Node, fx.Node] = {}
+    for match in matches:
+        function, *arguments = call_for(match, None)
+        args, kwargs = mapped(lambda leaf: reading.origins[leaf] if isinstance(leaf, Node) else leaf, arguments)
+        with graph.inserting_before(reading.origins[match.total if match.total and match.starts_early else match.last]):
+            call = results[match.last] = graph.call_function(function, args, kwargs)
+            if match.total is not None:
+                results[match.last], results[match.total] = (
+                    graph.call_function(operator.getitem, (call, index)) for index in (0, 1)
+                )
+    for node, result in results.items():
+        reading.origins[node].replace_all_uses_with(result)
+    for origin in reversed(list(graph.nodes)):
+        if reading.nodes.get(origin) in replaced and not origin.users:
+            graph.erase_node(origin)
+    graph.lint()
