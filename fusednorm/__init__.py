@@ -19,6 +19,7 @@ from fusednorm.modules import (
 )
 from fusednorm.moments import std, std_mean, var, var_mean
 from fusednorm.ops.dispatch import use_backend
+from fusednorm.recompute import recompute_norms
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ __all__ = [
     "convert",
     "explain",
     "functional",
+    "recompute_norms",
     "register_adapter",
     "revert",
     "std",
