@@ -1,0 +1,93 @@
+"""Measures steps side by side: times with an interval for their ratio, and real allocations."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch.autograd import profiler
+
+from fusednorm import compat
+
+T = TypeVar("T")
+CONFIDENCE = 0.95
+
+
+class Ratio(NamedTuple):
+    """A median, and an interval that holds the true one at least 95 times in 100."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        return not self.low <= 1 <= self.high
+
+    def __str__(self) -> str:
+        interval = "too few rounds" if math.isinf(self.high) else f"{self.low:.2f} to {self.high:.2f}"
+        return f"{self.value:.2f}× ({interval})" if self.is_clear else f"no clear difference ({interval})"
+
+
+def median_ratio(ratios: Sequence[float]) -> Ratio:
+    """By the sign test, which assumes no distribution. Fewer than six rounds bound nothing."""
+    ordered, count = sorted(ratios), len(ratios)
+    tails = accumulate(math.comb(count, below) for below in range(count))
+    rank = sum(2 * tail / 2**count <= 1 - CONFIDENCE for tail in tails)
+    return Ratio(median(ordered), *((ordered[rank - 1], ordered[-rank]) if rank else (0.0, math.inf)))
+
+
+def speedup(theirs: Sequence[float], ours: Sequence[float]) -> Ratio:
+    """Times are paired by round, so that drift in the machine cancels."""
+    return median_ratio([a / b for a, b in zip(theirs, ours, strict=True)])
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def seconds_of(step: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    start = _now(device)
+    for _ in range(calls):
+        step()
+    return (_now(device) - start) / calls
+
+
+def in_turns(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """A sample from each in every round, in a new order."""
+    samples, shuffler = {name: list[float]() for name in samplers}, random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(samplers), len(samplers)):
+            samples[name].append(samplers[name]())
+    return samples
+
+
+class Memory(NamedTuple):
+    """Bytes above what was allocated before the step."""
+
+    held: int  # after forward
+    peak: int
+
+
+def memory_of(forward: Callable[[], T], backward: Callable[[T], object], device: torch.device) -> Memory:
+    """As the device's allocator counts them. The step should free nothing that is older than itself."""
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        before, result = torch.accelerator.memory_allocated(device), forward()
+        held = torch.accelerator.memory_allocated(device)
+        backward(result)
+        return Memory(held - before, torch.accelerator.max_memory_allocated(device) - before)
+    with compat.allocation_log() as changes:
+        result = forward()
+        with profiler.record_function(compat.ALLOCATION_MARK):
+            pass
+        backward(result)
+        del result
+    totals = list(accumulate((change or 0 for change in changes), initial=0))
+    return Memory(totals[changes.index(None)], max(totals))
