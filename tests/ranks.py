@@ -15,7 +15,8 @@ from torch import nn
 import fusednorm
 import helpers
 import interpreter
-from helpers import BF16, F64, assert_near, channels_last, on_kernels, randn
+from fusing import fused, logged
+from helpers import BF16, F64, assert_near, channels_last, on_kernels, primitive_calls, randn
 
 CHECKS = {}
 
@@ -137,6 +138,46 @@ def fsdp2_with_bfloat16_parameters():
     assert_near(model[1].running_var, whole[1].running_var, 1e-2)
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
         assert_near(got.grad.full_tensor(), want.grad, 5e-2)
+
+
+def small_model():
+    torch.manual_seed(0)
+    layers = [nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.SiLU(), nn.Linear(6, 6), nn.LayerNorm(6), nn.GELU()]
+    return nn.Sequential(nn.Sequential(*layers), nn.Linear(6, 2)).to(helpers.DEVICE)
+
+
+@check
+def fusing_and_recomputing_under_ddp_repeat_no_collective():
+    torch.compiler.reset()
+    whole, x = small_model(), randn(8, 5)
+    model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+    compiled = fused(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4))
+    with logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
+        compiled(mine(x, 4)).sin().mean().backward()
+    assert list(said["fused"]) == ["silu(batch_norm(x))", "gelu(layer_norm(x) * weight + bias)"]
+    assert (calls.count("merge"), calls.count("channels_forward"), calls.count("rows_forward")) == (1, 2, 2)
+    whole(x).sin().mean().backward()
+    for got, want in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_near(got.grad, want.grad, 1e-4)
+    assert_near(model[0][1].running_var, whole[0][1].running_var, 1e-5)
+
+
+@check
+def fusing_and_recomputing_under_fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    torch.compiler.reset()
+    whole, x, mesh = small_model().eval(), randn(8, 5), dist.init_device_mesh(helpers.DEVICE, (2,))
+    model = copy.deepcopy(whole)
+    for unit in model[0], model:
+        fully_shard(unit, mesh=mesh)
+    model[0].compile(backend="fusednorm")
+    with logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
+        fused(model)(mine(x, 4)).sin().mean().backward()
+    assert said["fused"].total() == 2 and (calls.count("channels_forward"), calls.count("rows_forward")) == (2, 2)
+    whole(x).sin().mean().backward()
+    for got, want in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_near(got.grad.full_tensor(), want.grad, 1e-4)
 
 
 @check
