@@ -71,23 +71,19 @@ def _tanh_gelu_argument(z: Vector) -> Vector:
     return z * fma(z * z, TANH_GELU_CUBIC, TANH_GELU_LINEAR)
 
 
-@subroutine
+@inlined
 def _silu(z: Vector) -> Vector:
     return _times_sigmoid(z, z)
 
 
-@subroutine
+@inlined
 def _silu_slope(z: Vector) -> Vector:
     sigmoid = _times_sigmoid(full(z, 1), z)
     return sigmoid * fma(z, 1 - sigmoid, 1)
 
 
 @subroutine
-def _other(z: Vector, code: int, negative_slope: float) -> Vector:
-    if code == RELU6:
-        return where(z < 0, 0, where(z > 6, 6, z))
-    if code == LEAKY_RELU:
-        return where(z < 0, z * negative_slope, z)
+def _other(z: Vector, code: int) -> Vector:
     if code == HARDSWISH:
         return z * where(z < -3, 0, where(z > 3, 1, (z + 3) * (1 / 6)))
     if code == GELU:
@@ -96,11 +92,7 @@ def _other(z: Vector, code: int, negative_slope: float) -> Vector:
 
 
 @subroutine
-def _through_other(dy: Vector, z: Vector, code: int, negative_slope: float) -> Vector:
-    if code == RELU6:
-        return where(z <= 0, 0, where(z >= 6, 0, dy))
-    if code == LEAKY_RELU:
-        return where(z > 0, dy, dy * negative_slope)
+def _through_other(dy: Vector, z: Vector, code: int) -> Vector:
     if code == HARDSWISH:
         return where(z <= -3, 0, where(z < 3, dy * fma(z, 1 / 3, 0.5), dy))
     if code == GELU:
@@ -120,7 +112,11 @@ def activate(z: Vector, activation: tuple[int, float]) -> Vector:
         return z
     if code == RELU:
         return where(z < 0, 0, z)
-    return _silu(z) if code == SILU else _other(z, code, negative_slope)
+    if code == RELU6:
+        return where(z < 0, 0, where(z > 6, 6, z))
+    if code == LEAKY_RELU:
+        return where(z < 0, z * negative_slope, z)
+    return _silu(z) if code == SILU else _other(z, code)
 
 
 @inlined
@@ -130,4 +126,8 @@ def through_activation(dy: Vector, z: Vector, activation: tuple[int, float]) -> 
         return dy
     if code == RELU:
         return where(z <= 0, 0, dy)
-    return dy * _silu_slope(z) if code == SILU else _through_other(dy, z, code, negative_slope)
+    if code == RELU6:
+        return where(where(z < 6 - z, z, 6 - z) <= 0, 0, dy)  # one mask, as joining two takes longer
+    if code == LEAKY_RELU:
+        return where(z > 0, dy, dy * negative_slope)
+    return dy * _silu_slope(z) if code == SILU else _through_other(dy, z, code)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE, STATE_PLANES
-from fusednorm.kernels.cpu.activations import NO_ACTIVATION, NONE, activate, through_activation
+from fusednorm.kernels.cpu.activations import NONE, RELU, RELU6, SILU, activate, through_activation
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, store
 from fusednorm.kernels.cpu.plans import Geometry
-from fusednorm.kernels.cpu.strips import Sums, over_strip, summed_over_strip
+from fusednorm.kernels.cpu.strips import Strip, Sums, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.tiles import (
     Tile,
     ahead_of,
@@ -22,8 +22,8 @@ from fusednorm.kernels.cpu.tiles import (
 )
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, inlined, sqrt, subroutine
 
-# The table starts with the planes of the state, and three of them give way to what is made from them.
-MEAN_HI, MEAN_LO, RSTD, GAIN, BIAS, SUM, PRODUCTS = HI, LO, M2, COUNT, SCALE, STATE_PLANES, STATE_PLANES + 1
+# The table starts with the planes of the state, and four of them give way to what is made from them.
+MEAN_HI, OFFSET, RSTD, GAIN, BIAS, SUM, PRODUCTS = HI, LO, M2, COUNT, SCALE, STATE_PLANES, STATE_PLANES + 1
 
 
 @subroutine
@@ -40,9 +40,12 @@ def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Point
         population, scale = read(table, index, COUNT), read(table, index, SCALE)
         variance = read(table, index, M2) / population + scale * eps * scale
         rstd = full(stats, 1) if mean_only else scale / sqrt(variance)
+        gain, lo = rstd * load(weight, at, live) if present(weight) else rstd, read(table, index, LO) * -1
         write(table, index, RSTD, rstd)
-        write(table, index, GAIN, rstd * load(weight, at, live) if present(weight) else rstd)
-        write(table, index, BIAS, load(bias, at, live) if present(bias) else full(stats, 0))
+        write(table, index, GAIN, gain)
+        # `hi` is the float nearest to the mean, so `lo` is within a standard deviation and may join the bias.
+        write(table, index, BIAS, fma(lo, gain, load(bias, at, live) if present(bias) else full(stats, 0)))
+        write(table, index, OFFSET, lo * rstd)
         if present(sums):
             share = -1 / population
             write(table, index, SUM, read(table, index, SUM) * share * rstd)
@@ -53,31 +56,46 @@ def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Point
 def _coefficients(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
     return (
         coefficient(table, tile, unit, MEAN_HI),
-        coefficient(table, tile, unit, MEAN_LO),
+        coefficient(table, tile, unit, OFFSET),
         coefficient(table, tile, unit, GAIN),
         coefficient(table, tile, unit, BIAS),
         coefficient(table, tile, unit, RSTD),
     )
 
 
-@inlined
-def _plain(source: Any) -> Any:
-    """`source` with no residual or activation, as constants: the commonest loop then has no tests in it."""
-    return source[0], null(source[1]), NO_ACTIVATION, source[3]
+def _specialised(walk: Any) -> Any:
+    """Gives each common activation a loop of its own, in which the tests are constants and so vanish."""
+
+    def dispatch(strip: Strip, source: Any, *context: Any) -> Any:
+        x, residual, (code, slope), ahead = source
+        if present(residual):
+            if code == RELU:
+                return walk(strip, (x, residual, (RELU, slope), ahead), *context)
+        elif code == NONE:
+            return walk(strip, (x, null(residual), (NONE, slope), ahead), *context)
+        elif code == RELU:
+            return walk(strip, (x, null(residual), (RELU, slope), ahead), *context)
+        elif code == RELU6:
+            return walk(strip, (x, null(residual), (RELU6, slope), ahead), *context)
+        elif code == SILU:
+            return walk(strip, (x, null(residual), (SILU, slope), ahead), *context)
+        return walk(strip, source, *context)
+
+    return inlined(dispatch)
 
 
 @inlined
 def _centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector, Vector]:
     """x̂, and the activation's argument."""
     x, residual, _, ahead = source
-    hi, lo, gain, shift, rstd = coefficients
+    hi, offset, gain, shift, rstd = coefficients
     prefetch(x, at + ahead)
     d = load_or(x, at, live, hi) - hi
-    z = fma(d - lo, gain, shift)
+    z = fma(d, gain, shift)
     if present(residual):
         prefetch(residual, at + ahead)
         z += load(residual, at, live)
-    return fma(d, rstd, lo * rstd * -1), z
+    return fma(d, rstd, offset), z
 
 
 @inlined
@@ -88,6 +106,7 @@ def _behind_activation(at: int, live: int, source: Any, coefficients: Any, dy: P
     return xhat, through_activation(load(dy, at, live), z, source[2])
 
 
+@_specialised
 @over_strip
 def _normalize_strip(at: int, live: int, source: Any, coefficients: Any, y: Pointer) -> None:
     prefetch(y, at + source[3])
@@ -97,25 +116,37 @@ def _normalize_strip(at: int, live: int, source: Any, coefficients: Any, y: Poin
 @summed_over_strip
 def _sum_strip(sums: Sums, at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dresidual: Pointer) -> Sums:
     xhat, g = _behind_activation(at, live, source, coefficients, dy)
-    if present(dresidual):
+    if present(source[1]) and present(dresidual):
         prefetch(dresidual, at + source[3])
         store(dresidual, at, live, g)
     return sums[0] + g, fma(g, xhat, sums[1])
 
 
+@_specialised
+@inlined
+def _summed_strip(strip: Strip, source: Any, zero: Vector, *context: Any) -> Sums:
+    return _sum_strip(strip, zero, source, *context)
+
+
+@_specialised
 @over_strip
-def _grad_strip(
-    at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dx: Pointer, sums: Pointer, terms: Any
-) -> None:
+def _grad_strip(at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dx: Pointer, terms: Any) -> None:
     xhat, g = _behind_activation(at, live, source, coefficients, dy)
     constant, slope = terms
     prefetch(dx, at + source[3])
-    store(dx, at, live, fma(g, coefficients[2], fma(xhat, slope, constant)) if present(sums) else g * coefficients[2])
+    store(dx, at, live, fma(g, coefficients[2], fma(xhat, slope, constant)))
+
+
+@over_strip
+def _frozen_grad_strip(at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dx: Pointer) -> None:
+    """x̂ plays no part, and an inf in it must not become a NaN."""
+    prefetch(dx, at + source[3])
+    store(dx, at, live, _behind_activation(at, live, source, coefficients, dy)[1] * coefficients[2])
 
 
 def normalize(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
-    table, plain = new_table(call.x), call.activation == NONE and not present(call.residual)
+    table = new_table(call.x)
     for task in range(first, last):
         tile = locate(task, call.geometry)
         _fill(
@@ -124,11 +155,7 @@ def normalize(first: int, last: int, arguments: Any) -> None:
         for row in range(0, tile.rows, tile.row_step):
             source = (call.x, call.residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
-                strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
-                if plain:
-                    _normalize_strip(strip, _plain(source), coefficients, call.y)
-                else:
-                    _normalize_strip(strip, source, coefficients, call.y)
+                _normalize_strip(strip_at(tile, row, unit), source, _coefficients(table, tile, unit), call.y)
 
 
 def grad_sums(first: int, last: int, arguments: Any) -> None:
@@ -146,10 +173,7 @@ def grad_sums(first: int, last: int, arguments: Any) -> None:
             source = (call.x, call.residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
-                if call.activation == NONE:  # a residual then has no part in the sums, and dy is its gradient
-                    sums = _sum_strip(strip, zero, _plain(source), coefficients, call.dy, null(call.dresidual))
-                else:
-                    sums = _sum_strip(strip, zero, source, coefficients, call.dy, call.dresidual)
+                sums = _summed_strip(strip, source, zero, coefficients, call.dy, call.dresidual)
                 write(table, unit, SUM, read(table, unit, SUM) + sums[0])
                 write(table, unit, PRODUCTS, read(table, unit, PRODUCTS) + sums[1])
         pool_sums(table, tile, SUM)
@@ -173,7 +197,7 @@ def grad_input(first: int, last: int, arguments: Any) -> None:
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
                 terms = coefficient(table, tile, unit, SUM), coefficient(table, tile, unit, PRODUCTS)
-                if activation == NONE and present(sums):
-                    _grad_strip(strip, _plain(source), coefficients, call.g, call.dx, sums, terms)
+                if present(sums):
+                    _grad_strip(strip, source, coefficients, call.g, call.dx, terms)
                 else:
-                    _grad_strip(strip, source, coefficients, call.g, call.dx, sums, terms)
+                    _frozen_grad_strip(strip, source, coefficients, call.g, call.dx)

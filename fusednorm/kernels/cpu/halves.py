@@ -36,7 +36,10 @@ def widen(context: Any, builder: Any, raw: Any, storage: str, target: Any) -> An
     if storage == "int64":
         return builder.sitofp(raw, target)
     if storage == "bfloat16":
-        raw = builder.bitcast(builder.shl(builder.zext(raw, INTS), _ints(builder, 16)), FLOATS)
+        # One shuffle puts each value in an upper half, where an extension and a shift would be twice the work.
+        places = [place for lane in range(LANES) for place in (LANES, lane)]
+        spread = builder.shuffle_vector(raw, SHORTS(None), ir.Constant(ir.VectorType(I32, 2 * LANES), places))
+        raw = builder.bitcast(spread, FLOATS)
     elif storage == "float16" and _converts_float16(context):
         raw = builder.fpext(builder.bitcast(raw, HALVES), FLOATS)
     elif storage == "float16":
