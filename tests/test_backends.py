@@ -1,4 +1,5 @@
 import logging
+import os
 import threading
 import warnings
 from unittest import mock
@@ -144,3 +145,19 @@ def test_importing_loads_no_compiler_and_does_not_touch_cuda():
     heavy = "{'numba', 'triton', 'hydra', 'lightning', 'timm', 'transformers'}"
     script = f"import sys, torch, fusednorm; print({heavy} & set(sys.modules), torch.cuda.is_initialized())"
     assert run_python("-c", script).stdout.strip() == "set() False"
+
+
+_IS_ADVISED = """
+import re, fusednorm, torch
+y = fusednorm.functional.layer_norm(torch.ones(2**15, 2**8), (2**8,))
+for low, high, flags in re.findall(r"^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", open("/proc/self/smaps").read(), re.M | re.S):
+    if int(low, 16) <= y[2**14].data_ptr() < int(high, 16):
+        print("hg" in flags.split())
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="needs Linux's huge pages")
+@pytest.mark.parametrize(("setting", "output"), [("", "True"), ("0", "False"), ("off", "must be 0 or 1")])
+def test_the_request_for_huge_pages_can_be_switched_off(setting, output):
+    done = run_python("-c", _IS_ADVISED, check=False, FUSEDNORM_HUGE_PAGES=setting)
+    assert output in (done.stdout or done.stderr)

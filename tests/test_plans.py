@@ -109,6 +109,7 @@ def test_a_warning_points_at_the_callers_line(cpu):
 LAYERS = [
     "compat",
     "kernels.forks",
+    "kernels.pages",
     "kernels.layout",
     "kernels.contracts",
     "kernels.cpu",

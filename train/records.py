@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import fusednorm
+from fusednorm.kernels.pages import asks_for_huge_pages
 
 RESULTS_FORMAT = 1
 
@@ -30,6 +31,7 @@ def environment(on_gpu: bool) -> dict[str, Any]:
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
+        "asks_for_huge_pages": asks_for_huge_pages(),
     }
     return {"format": RESULTS_FORMAT, "versions": versions, "hardware": hardware}
 

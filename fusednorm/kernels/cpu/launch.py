@@ -19,8 +19,8 @@ from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.cpu import team
 from fusednorm.kernels.cpu.build import Kernel, build_kernel, compile_function
 from fusednorm.kernels.cpu.memory import Pointer
-from fusednorm.kernels.cpu.pages import prefer_huge_pages, wants_huge_pages
 from fusednorm.kernels.layout import picker
+from fusednorm.kernels.pages import prefer_huge_pages, wants_huge_pages
 
 # Below this many elements, waking the threads costs more than they save.
 SERIAL_BELOW = 32768
