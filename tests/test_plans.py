@@ -128,6 +128,7 @@ LAYERS = [
     "ops.define",
     "ops.rows",
     "ops.channels",
+    "ops.pieces",
     "ops.moments",
     "ops.batch_norm",
     "ops.group_norm",

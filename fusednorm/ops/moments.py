@@ -21,7 +21,7 @@ from fusednorm.kernels.contracts import (
     Source,
 )
 from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_strides, memory_order, reduction_view
-from fusednorm.ops import checks, dispatch, reference
+from fusednorm.ops import checks, dispatch, pieces, reference
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.define import Binding, Operation, Pass, Saving
 from fusednorm.ops.dispatch import Path
@@ -216,6 +216,19 @@ def _warning_of_no_freedom(run: Run, op: str, count: int) -> Run:
     return warned
 
 
+_whole = planned(
+    lambda options, x: _OPERATION.plan(Path.KERNELS, Operands(x), options[0]._replace(shape=tuple(x.shape)))
+)
+
+
+def _in_pieces(spec: MomentSpec, cut: pieces.Cut) -> Run:
+    options = (spec._replace(keepdim=True),)
+    return lambda x: (
+        *pieces.InPieces.apply(x, lambda piece: _whole(options, piece)[:2], cut, spec.dims, spec.keepdim),
+        None,
+    )
+
+
 def _plan(options: Options, x: Tensor) -> Run:
     op, dim, correction, keepdim = options
     checks.tensors(op, x)
@@ -234,7 +247,11 @@ def _plan(options: Options, x: Tensor) -> Run:
     def differentiably(x: Tensor) -> Sequence[Any]:
         return *reference.moments(x, dims, correction, spec.root, keepdim), None
 
-    run = differentiably if path is Path.REFERENCE else _OPERATION.plan(path, Operands(x), spec)
+    run: Run = differentiably
+    if path is Path.KERNELS and (cut := pieces.cut_for(x, dims)):
+        run = _in_pieces(spec, cut)
+    elif path is not Path.REFERENCE:
+        run = _OPERATION.plan(path, Operands(x), spec)
     count = math.prod([x.shape[d] for d in dims])
     return _warning_of_no_freedom(run, op, count) if not torch.compiler.is_compiling() and count <= correction else run
 

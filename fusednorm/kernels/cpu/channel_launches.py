@@ -87,14 +87,22 @@ _grad_sums = Pipeline(ChannelsBackward, grad_sums, statistic_sums, parameter_sum
 _grad_input = Pipeline(ChannelsBackward, grad_input)
 
 
+def _states_beside(stats: Tensor, view: ChannelView, geometry: Geometry) -> Callable[[Tensor], Tensor]:
+    """Makes room for the partial states. A statistic that has only one is merged in place."""
+    if geometry.parts == view.pool == 1:
+        return lambda stats: stats
+    new = scratch(stats, geometry.parts * STATE_PLANES * view.slots)
+    return lambda _: new()
+
+
 def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
     tiles, bundles, slabs, geometry = tiling(view)
     x, batches, mean, spread, stats = tensors
     arguments = ChannelsForward(x, None, None, None, mean, spread, batches, None, stats, stats, geometry, *report)
     job = _moments.bind(arguments, (tiles, bundles), view.numel, slabs)
-    new_states = scratch(stats, geometry.parts * STATE_PLANES * view.slots)
+    states_for = _states_beside(stats, view, geometry)
     return lambda x, batches, mean, spread, stats: job(
-        x, None, None, None, mean, spread, batches, None, stats, new_states()
+        x, None, None, None, mean, spread, batches, None, stats, states_for(stats)
     )
 
 
@@ -118,8 +126,8 @@ def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: Channel
     arguments = ChannelsForward._make((*given, *results, states, *numbers))
     if source is Source.BATCH:
         job = _standardize.bind(arguments, (tiles, bundles, tiles), view.numel, slabs)
-        new_states = scratch(results.stats, geometry.parts * STATE_PLANES * view.slots)
-        return lambda *tensors: job(*tensors, new_states())
+        states_for = _states_beside(results.stats, view, geometry)
+        return lambda *tensors: job(*tensors, states_for(tensors[-1]))
     if source is Source.RUNNING:
         job = _normalize_by_running.bind(arguments, (cdiv(view.channels, LANES), tiles), view.numel)
     else:
