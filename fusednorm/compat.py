@@ -1,5 +1,6 @@
 """Every private name of torch that fusednorm uses, and the shims for fx and TorchScript."""
 
+import dataclasses
 import functools
 import logging
 import operator
@@ -20,6 +21,7 @@ from torch.nn.modules import batchnorm, normalization
 from torch.nn.modules import module as module_globals
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -40,6 +42,7 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 has_storage = torch._C._has_storage
 is_jit_tracing = torch._C._is_tracing
 profiler_range = torch._C._profiler._RecordFunctionFast
+map_leaves = _pytree.tree_map
 real_tensors = _disable_current_modes
 fake_tensors = FakeTensorMode
 saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -217,7 +220,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def can_hook_saved_tensors() -> bool:
     """Without displacing another hook, which only runs while it is innermost."""
-    is_free = saved_tensors_hooks(True) is None and torch._C._autograd._saved_tensors_hooks_is_enabled()
+    is_free = saved_tensors_hooks(True) is None and cast(Any, torch._C._autograd)._saved_tensors_hooks_is_enabled()
     return is_free and not transforms_active()
 
 
@@ -302,7 +305,7 @@ def likely(number: Any) -> Any:
     """The value that a symbolic number had when it was traced. A size that depends on data counts as 8."""
     if not isinstance(number, torch.SymInt | torch.SymFloat):
         return number
-    node = number.node
+    node: Any = number.node
     if node.has_hint():
         return node.hint
     known = getattr(node.shape_env, "backed_var_to_val", None) or node.shape_env.var_to_val
@@ -343,6 +346,23 @@ def current_compilation() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output.compiler_fn
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    """In its tuples, lists, dicts and dataclasses."""
+    found = list[Tensor]()
+    for leaf in _pytree.tree_leaves(structure):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, dict):
+            found += tensors_in(list(leaf.values()))
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            found += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+    return found
 
 
 ALLOCATION_MARK = "fusednorm::mark"

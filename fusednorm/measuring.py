@@ -46,17 +46,17 @@ def speedup(theirs: Sequence[float], ours: Sequence[float]) -> Ratio:
     return median_ratio([a / b for a, b in zip(theirs, ours, strict=True)])
 
 
-def _now(device: torch.device) -> float:
+def now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
 def seconds_of(step: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    start = _now(device)
+    start = now(device)
     for _ in range(calls):
         step()
-    return (_now(device) - start) / calls
+    return (now(device) - start) / calls
 
 
 def in_turns(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
@@ -91,3 +91,8 @@ def memory_of(forward: Callable[[], T], backward: Callable[[T], object], device:
         del result
     totals = list(accumulate((change or 0 for change in changes), initial=0))
     return Memory(totals[changes.index(None)], max(totals))
+
+
+def describe(error: Exception) -> str:
+    """Why a contender dropped out, in one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

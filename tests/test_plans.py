@@ -160,6 +160,9 @@ LAYERS = [
     "fusions",
     "conversion",
     "explanation",
+    "comparison.trial",
+    "comparison.share",
+    "comparison",
     "commands",
     "",
 ]

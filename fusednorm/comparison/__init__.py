@@ -1,0 +1,1 @@
+"""`fusednorm.compare`: is it worth it for this model?"""
