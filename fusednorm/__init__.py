@@ -2,6 +2,7 @@
 
 from fusednorm import functional
 from fusednorm.adapters import register_adapter
+from fusednorm.comparison.run import compare
 from fusednorm.conversion import convert, revert
 from fusednorm.explanation import explain
 from fusednorm.fusions import AddNorm, NormActivation
@@ -36,6 +37,7 @@ __all__ = [
     "NormActivation",
     "RMSNorm",
     "SyncBatchNorm",
+    "compare",
     "convert",
     "explain",
     "functional",

@@ -162,6 +162,8 @@ LAYERS = [
     "explanation",
     "comparison.trial",
     "comparison.share",
+    "comparison.result",
+    "comparison.run",
     "comparison",
     "commands",
     "",
