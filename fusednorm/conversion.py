@@ -131,7 +131,7 @@ def verdicts(op: str, model: nn.Module) -> Iterator[Verdict]:
             yield verdict
 
 
-def _excluded(model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> set[nn.Module]:
+def excluded_by(model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> set[nn.Module]:
     """With all that they hold."""
     named = list(model.named_modules(remove_duplicate=False))
     chosen: set[nn.Module] = set()
@@ -158,7 +158,7 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
     `exclude` leaves modules alone, with all that they hold: by name (`*` is a wildcard), class or class name.
     """
     found = list(verdicts("convert", model))
-    excluded = _excluded(model, exclude)
+    excluded = excluded_by(model, exclude)
     # A module that fuses the norm inside it would bypass that norm's exclusion.
     swaps = [(v.module, v.new_class) for v in found if v.new_class and excluded.isdisjoint(v.module.modules())]
     for module, fused in swaps:

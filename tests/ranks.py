@@ -3,10 +3,12 @@
 import copy
 import importlib.util
 import json
+import os
 import sys
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -244,6 +246,32 @@ def huge_values_and_a_rank_with_none():
     norm, x = fusednorm.SyncBatchNorm(2, device=helpers.DEVICE), randn(6, 2, scale=1e24)
     for sizes in [1, 5], [0, 6]:
         assert_near(norm(mine(x, sizes)), mine(helpers.exact_channel_norm(x.double()), sizes))
+
+
+@check
+def lightnings_sync_batchnorm_stays_on_the_kernels():
+    if not importlib.util.find_spec("lightning") or helpers.DEVICE != "cpu":
+        return
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+    from fusednorm.lightning import ConvertNorms, FusedLayerSync
+    from lit import Late, batches, trainer
+
+    rank, ours, whole = dist.get_rank(), Late(), Late().built()
+    place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2}
+    options = {"strategy": "ddp", "plugins": [TorchElasticEnvironment()], "use_distributed_sampler": False}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}), on_kernels("merge"):
+        trainer(ConvertNorms(), devices=2, sync_batchnorm=True, **options).fit(ours, batches(slice(rank, None, 2)))
+    optimizer = whole.configure_optimizers()
+    for batch in batches():
+        optimizer.zero_grad()
+        whole.training_step(batch, 0).backward()
+        optimizer.step()
+    for got, want in zip(ours.state_dict().values(), whole.state_dict().values(), strict=True):
+        assert_near(got.float(), want, 1e-4)
+    assert type(ours.net[1]) is fusednorm.BatchNorm1d, "after fit, it is no longer synchronised"
+    kept = FusedLayerSync(ConvertNorms(exclude=nn.BatchNorm1d)._convert).apply(whole)
+    assert (type(kept.net[1]), type(kept.net[3])) == (nn.SyncBatchNorm, fusednorm.LayerNorm)
 
 
 def run_rank(rank, backend, folder):

@@ -165,6 +165,7 @@ LAYERS = [
     "comparison.result",
     "comparison.run",
     "comparison",
+    "lightning",
     "commands",
     "",
 ]

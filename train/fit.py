@@ -15,11 +15,11 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import LayerSync
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 from tqdm import tqdm
 
-import fusednorm
+from fusednorm.lightning import FusedLayerSync
 
 from .checkpoints import CHECKPOINT_FORMAT
 from .data import Batch
@@ -32,16 +32,6 @@ class History:
     validation: list[tuple[int, float, float]]  # step, loss, accuracy
     warmup_s: float | None = None
     peak_memory_bytes: int | None = None
-
-
-class FusedLayerSync(LayerSync):
-    """Lightning's own plugin would replace fusednorm's BatchNorms with torch's SyncBatchNorm."""
-
-    def apply(self, model: nn.Module) -> nn.Module:
-        return fusednorm.SyncBatchNorm.convert_sync_batchnorm(model)
-
-    def revert(self, model: nn.Module) -> nn.Module:
-        return model  # outside a process group it is a plain BatchNorm with the same state_dict
 
 
 def layer_sync(experiment: Experiment, norm: str) -> LayerSync | None:

@@ -1,0 +1,42 @@
+"""The callback. tests/ranks.py has sync_batchnorm=True."""
+
+import pytest
+import torch
+from torch import nn
+
+from helpers import assert_near, on_kernels, primitive_calls
+
+pytest.importorskip("lightning")
+from fusednorm.lightning import ConvertNorms
+from lit import Late, batches, trainer
+
+pytestmark = pytest.mark.filterwarnings("error:.*fusednorm")
+
+
+@pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])
+def test_each_stage_runs_the_kernels_on_layers_that_were_built_late(cpu, stage):
+    module, same = Late(), trainer(ConvertNorms())
+    with on_kernels("rows_forward", "channels_forward"):
+        getattr(same, stage)(module, batches())
+    for later in module, Late():
+        with on_kernels():
+            same.validate(later, batches())
+
+
+def test_a_resumed_fit_ends_as_an_unbroken_one_with_torch(cpu, tmp_path):
+    plain, first, resumed = Late(), trainer(), Late()
+    trainer(max_epochs=2).fit(plain, batches())
+    first.fit(Late(), batches())
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    with on_kernels("rows_backward", "channels_backward"):
+        trainer(ConvertNorms(), max_epochs=2).fit(resumed, batches(), ckpt_path=tmp_path / "last.ckpt")
+    assert list(resumed.state_dict()) == list(plain.state_dict())
+    for got, want in zip(resumed.state_dict().values(), plain.state_dict().values(), strict=True):
+        assert_near(got.to(torch.float32), want, 1e-4)
+
+
+@pytest.mark.parametrize("exclude", ["net.1", nn.BatchNorm1d, iter(["*.1"])])
+def test_exclude(cpu, exclude):
+    with primitive_calls() as calls:
+        trainer(ConvertNorms(exclude=exclude)).fit(Late(), batches())
+    assert set(calls) == {"rows_forward", "rows_backward"}
