@@ -9,16 +9,18 @@ import torch
 
 from fusednorm.train.settings import UsageError, at_least, one_of
 
-from .workloads import DTYPES, OPS, SHAPES, Shape
+from .public_models import MODELS
+from .shapes import SHAPES, Shape, written
+from .workloads import DTYPES, OPS
 
 CONTENDERS = ("fused", "torch", "compile", "liger")
 
 
-def _matching(key: str, patterns: list[str], options: Iterable[str]) -> list[str]:
+def _matching(key: str, patterns: list[str], options: Iterable[str], hint: str = "") -> list[str]:
     names = list(dict.fromkeys(options))
     for pattern in patterns or [""]:
         if not any(fnmatchcase(name, pattern) for name in names):
-            raise UsageError(f"{key}: {pattern!r} matches none of {', '.join(names)}")
+            raise UsageError(f"{key}: {pattern!r} matches none of {', '.join(names)}{hint}")
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
@@ -43,7 +45,11 @@ class Settings:
         if self.device == "cuda" and not torch.cuda.is_available():
             raise UsageError("device=cuda, but torch finds no GPU")
         self.ops = _matching("ops", self.ops, OPS)
-        self.shapes = _matching("shapes", self.shapes, (shape.name for shape in SHAPES))
+        own = list(dict.fromkeys(text for text in self.shapes if written(text)))
+        if (patterns := [text for text in self.shapes if text not in own]) or not own:
+            hint = ", and is not written like 8x512x576"
+            own = _matching("shapes", patterns, (shape.name for shape in SHAPES), hint) + own
+        self.shapes = own
         self.dtypes = _matching("dtypes", self.dtypes, DTYPES)
         self.modes = _matching("modes", self.modes, ("forward", "train"))
         self.contenders = _matching("contenders", self.contenders, CONTENDERS)
@@ -54,5 +60,10 @@ class Settings:
         return torch.device("cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu")
 
     def cases(self) -> list[tuple[str, Shape, str]]:
-        shapes = [shape for shape in SHAPES if shape.name in self.shapes]
-        return [(op, s, dtype) for op in self.ops for s in shapes if s.kind in OPS[op].kinds for dtype in self.dtypes]
+        def suiting(op: str, name: str) -> list[Shape]:
+            if (kinds := written(name)) is not None:
+                return [shape for shape in kinds if shape.kind in OPS[op].kinds][:1]
+            return [shape for shape in SHAPES if shape.name == name and shape.kind in OPS[op].kinds]
+
+        pairs = [(op, shape) for op in self.ops for name in self.shapes for shape in suiting(op, name)]
+        return [(op, shape, dtype) for op, shape in pairs for dtype in self.dtypes]

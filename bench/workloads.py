@@ -1,9 +1,10 @@
-"""What is timed: operations through the public API, their peers, and shapes from real models."""
+"""What is timed: operations through the public API, and their peers."""
 
 import importlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,58 +13,13 @@ from torch.nn import functional as F
 
 import fusednorm
 from fusednorm import functional as fn
+from fusednorm.measuring import memory_of
+
+from .shapes import Shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+TINY = 2**15  # elements
 Operands = tuple[list[Tensor], list[Tensor]]  # inputs, and the gradients of the outputs
-
-
-@dataclass(frozen=True)
-class Shape:
-    name: str
-    kind: str  # which operations it suits
-    cpu_batch: int
-    gpu_batch: int
-    item: tuple[int, ...]
-    channels_last: bool = False
-
-    def on(self, device: torch.device) -> tuple[int, ...]:
-        return (self.gpu_batch if device.type == "cuda" else self.cpu_batch, *self.item)
-
-
-def _both_layouts(name: str, kind: str, cpu_batch: int, gpu_batch: int, channels: int, side: int) -> list[Shape]:
-    item = (channels, side, side)
-    return [
-        Shape(f"{name}_{layout}", kind, cpu_batch, gpu_batch, item, layout == "nhwc") for layout in ("nchw", "nhwc")
-    ]
-
-
-SHAPES = [
-    Shape("tiny", "rows", 8, 8, (64,)),
-    Shape("gpt2", "rows", 4, 96, (1024, 768)),
-    Shape("llama", "rows", 1, 16, (1024, 4096)),
-    Shape("vit", "rows", 32, 384, (197, 1024)),
-    *(Shape(f"width{w}", "rows", 2**22 // w, 2**26 // w, (w,)) for w in (64, 256, 1024, 2048, 8192, 16384, 65536)),
-    *_both_layouts("tiny", "images", 4, 4, 32, 4),
-    *_both_layouts("resnet50_0", "images", 8, 256, 64, 112),
-    *_both_layouts("resnet50_1", "images", 8, 256, 256, 56),
-    *_both_layouts("resnet50_2", "images", 16, 256, 512, 28),
-    *_both_layouts("resnet50_3", "images", 32, 256, 1024, 14),
-    *_both_layouts("resnet50_4", "images", 32, 256, 2048, 7),
-    *_both_layouts("tiny", "groups", 2, 2, 64, 4),
-    *_both_layouts("unet_1", "groups", 2, 32, 320, 64),
-    *_both_layouts("unet_3", "groups", 8, 64, 1280, 16),
-    Shape("tiny", "volumes", 2, 2, (4, 4, 4, 4)),
-    Shape("dynunet_0", "volumes", 2, 4, (32, 48, 48, 48)),
-    Shape("dynunet_2", "volumes", 2, 16, (128, 24, 24, 24)),
-    Shape("tiny", "features", 2, 2, (16, 4, 4)),
-    Shape("sam_neck", "features", 4, 64, (256, 64, 64)),
-    Shape("convnext_1", "features", 16, 256, (96, 56, 56)),
-    Shape("tiny", "tokens", 2, 2, (4, 64)),
-    Shape("dit", "tokens", 16, 256, (256, 1152)),
-    Shape("flux", "tokens", 1, 8, (1024, 3072)),
-    Shape("tiny", "heads", 2, 2, (4, 2, 16)),
-    Shape("qwen3_heads", "heads", 2, 32, (1024, 16, 128)),
-]
 
 
 @dataclass(frozen=True)
@@ -74,6 +30,16 @@ class Op:
     fused: Callable[..., Any]
     torch: Callable[..., Any]
     liger: Callable[..., Any] | None = None
+    option: str | None = None  # the attribute of a shape that the functions take first
+
+    def on(self, shape: Shape) -> "Op":
+        if self.option is None:
+            return self
+        value = getattr(shape, self.option)
+        liger = self.liger and partial(self.liger, value)
+        return replace(
+            self, fused=partial(self.fused, value), torch=partial(self.torch, value), liger=liger, option=None
+        )
 
     def inputs(self, shape: Shape, dtype: Any, device: Any) -> list[Tensor]:
         size = shape.on(device)
@@ -91,8 +57,8 @@ class Op:
 
 
 def random_like_input(size: tuple[int, ...], channels_last: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(size, device=device, memory_format=layout).normal_().to(dtype)
+    order = (0, *range(2, len(size)), 1) if channels_last else tuple(range(len(size)))
+    return torch.empty_permuted(size, order, device=device).normal_().to(dtype)
 
 
 def _liger(name: str, *args: Any) -> Any:
@@ -101,9 +67,10 @@ def _liger(name: str, *args: Any) -> Any:
 
 def _moments(name: str) -> Op:
     def with_library(library: Any) -> Callable[..., Any]:
-        return lambda x: getattr(library, name)(x, (0, 2, 3) if x.dim() == 4 else -1)
+        return lambda dims, x: getattr(library, name)(x, dims)
 
-    return Op(("rows", "images"), "x", {"forward": 1, "train": 3}, with_library(fusednorm), with_library(torch))
+    kinds, passes = ("rows", "images", "colours"), {"forward": 1, "train": 3}
+    return Op(kinds, "x", passes, with_library(fusednorm), with_library(torch), option="dims")
 
 
 def _after_adding(norm: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -192,16 +159,18 @@ OPS = {
         ("groups",),
         "xwb",
         {"forward": 3, "train": 8},
-        lambda x, w, b: fn.group_norm(x, 32, w, b),
-        lambda x, w, b: F.group_norm(x, 32, w, b),
-        lambda x, w, b: _liger("group_norm", x, w, b, len(w), 32, 1e-5),
+        lambda groups, x, w, b: fn.group_norm(x, groups, w, b),
+        lambda groups, x, w, b: F.group_norm(x, groups, w, b),
+        lambda groups, x, w, b: _liger("group_norm", x, w, b, len(w), groups, 1e-5),
+        option="groups",
     ),
     "group_norm_silu": Op(
         ("groups",),
         "xwb",
         {"forward": 3, "train": 8},
-        lambda x, w, b: fn.group_norm(x, 32, w, b, activation="silu"),
-        lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)),
+        lambda groups, x, w, b: fn.group_norm(x, groups, w, b, activation="silu"),
+        lambda groups, x, w, b: F.silu(F.group_norm(x, groups, w, b)),
+        option="groups",
     ),
     "instance_norm": Op(
         ("volumes",),
@@ -253,11 +222,13 @@ class Workload:
 
     def __init__(self, op: Op, shape: Shape, dtype: torch.dtype, device: torch.device, cache_bytes: int) -> None:
         torch.manual_seed(0)
+        op = op.on(shape)
         self.op, self.device = op, device
         self.inputs = op.inputs(shape, dtype, device)
         self.grads = [torch.randn_like(y) for y in _as_tuple(op.torch(*self.inputs))]
         # A tiny shape is there to show host overhead, and may stay in cache.
-        self.copies = 2 if shape.name.startswith("tiny") else max(2, -(-cache_bytes // self.inputs[0].nbytes))
+        is_tiny = self.inputs[0].numel() < TINY
+        self.copies = 2 if is_tiny else max(2, -(-cache_bytes // self.inputs[0].nbytes))
         self.sets: dict[tuple[int, ...], Iterator[Operands]] = {}
         doubles = self._leaves([t.double() for t in self.inputs])
         self.exact = self._run(op.torch, doubles, [g.double() for g in self.grads], "train")
@@ -299,6 +270,10 @@ class Workload:
         """The ceiling: one read and one write, into memory that exists already."""
         sets = self._laid_out_like(self.inputs[0])
         return lambda: next(sets)[0][0].detach().copy_(next(sets)[0][0].detach())
+
+    def peak_bytes(self, step: Callable[[], object]) -> int:
+        """With the input, which any contender needs."""
+        return self.inputs[0].nbytes + memory_of(step, lambda _: None, self.device).peak
 
     def error(self, results: tuple[Tensor, ...]) -> float:
         """The worst relative distance of an output or gradient from float64."""
