@@ -1,7 +1,6 @@
 """task=accuracy: float32 error against the data's offset, for fusednorm, torch and E[x²] − E[x]²."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn import functional as F
 
 import fusednorm
 from fusednorm import functional as fn
+from fusednorm.train.tables import Page
 
 from .settings import Settings
 
@@ -78,15 +78,15 @@ def _errors(shape: tuple[int, ...], functions: list[Any], offset: float, device:
     ]
 
 
-def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
+def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     results |= {"offsets": OFFSETS, "errors": {}}
     figure = Figure((12, 3.3), layout="constrained")
-    print("| op | method |", " | ".join(f"{offset:g}" for offset in OFFSETS), "|\n|" + "---|" * (2 + len(OFFSETS)))
+    page.table("op".ljust(15), "method".ljust(13), *(f"{offset:<6g}" for offset in OFFSETS))
     for (op, (shape, functions)), axes in zip(CASES.items(), figure.subplots(1, len(CASES), sharey=True), strict=True):
         by_offset = [_errors(shape, functions, offset, settings.torch_device()) for offset in OFFSETS]
         results["errors"][op] = dict(zip(STYLES, zip(*by_offset, strict=True), strict=True))
         for method, errors in results["errors"][op].items():
-            print(f"| {op} | {method} |", " | ".join(f"{error:.0e}" for error in errors), "|")
+            page.row(op, method, *(f"{error:.0e}" for error in errors))
             axes.semilogy(errors, marker=".", color=STYLES[method], label=method)
         axes.axhline(PROMISE, color="black", lw=0.8, ls=":", label="the promise")
         axes.set_xticks(range(len(OFFSETS)), ["0", *(f"$10^{power}$" for power in range(1, len(OFFSETS)))])
@@ -94,5 +94,5 @@ def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
     figure.axes[0].set_ylabel("largest error / largest value")
     figure.axes[0].legend()
     figure.suptitle(f"float32 randn + offset: worst of output and gradients ({results['backend']} back end)")
-    figure.savefig(folder / "accuracy.png", dpi=100)
+    figure.savefig(page.folder / "accuracy.png", dpi=100)
     return all(error <= PROMISE for errors in results["errors"].values() for error in errors["fusednorm"])

@@ -25,6 +25,7 @@ import fusednorm
 from fusednorm.graph.nodes import leaves
 from fusednorm.ops.cache import forget_plans
 from fusednorm.ops.dispatch import logger
+from fusednorm.train.tables import Page
 
 from .settings import Settings
 
@@ -160,12 +161,12 @@ def survey(classes: Iterator[type[nn.Module]]) -> dict[str, Any]:
     return outcome
 
 
-def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
+def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     found = results.setdefault("libraries", {})
-    print("| library | norm classes | run kernels | share | wrong |\n|---|---|---|---|---|")
+    page.table("library".ljust(20), "norm classes", "run kernels", "share", "wrong")
     for library in (name for name in LIBRARIES if importlib.util.find_spec(name)):
         outcome = found[library] = survey(norm_classes(library))
         fused, total = len(outcome["fused"]), sum(map(len, outcome.values()))
         label = f"{library} {importlib.metadata.version(library)}"
-        print(f"| {label} | {total} | {fused} | {fused / total:.0%} | {len(outcome['wrong'])} |", flush=True)
+        page.row(label, total, fused, f"{fused / total:.0%}", len(outcome["wrong"]))
     return not any(outcome["wrong"] for outcome in found.values())

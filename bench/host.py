@@ -1,16 +1,17 @@
 """task=host: what a call of a module costs when its input is too small to matter."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import fusednorm
+from fusednorm.train.tables import Page
 
 from .settings import Settings
-from .timing import eager_sampler, interleave
+from .shapes import dimensions
+from .timing import SPEEDUP, eager_sampler, interleave, speedup_of
 
 ROUNDS_FOR_EACH = 8  # samples are short, and a shared processor drifts
 MODULES: dict[str, tuple[Callable[[Any], nn.Module], tuple[int, ...]]] = {
@@ -27,9 +28,9 @@ def _step(module: nn.Module, x: Tensor, mode: str) -> Callable[[], object]:
     return (lambda: module(x)) if mode == "forward" else lambda: torch.autograd.grad(module(x), leaves, dy)
 
 
-def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
+def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     device, rows = settings.torch_device(), results.setdefault("rows", [])
-    print("| module | input | mode | fusednorm, µs | torch.nn, µs | ratio |\n|---|---|---|---|---|---|")
+    page.table("module".ljust(17), "input   ", "mode   ", "fusednorm, µs", "torch.nn, µs", SPEEDUP)
     for name, (build, shape) in MODULES.items():
         x = torch.randn(shape, device=device, requires_grad=True)
         for mode in "forward", "train":
@@ -41,11 +42,9 @@ def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
                 samplers = {key: eager_sampler(step, device) for key, step in steps.items()}
                 times, failures = interleave(samplers, ROUNDS_FOR_EACH * settings.rounds)
             if failures:
-                print(f"{name} failed: {failures}")
+                page.paragraph(f"{name} failed: {failures}")
                 return False
             rows.append({"module": name, "size": shape, "mode": mode, "times": times})
-            ours, theirs = (times[key]["median_us"] for key in ("fused", "torch"))
-            print(
-                f"| {name} | {'×'.join(map(str, shape))} | {mode} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |"
-            )
+            medians = (f"{times[key]['median_us']:.0f}" for key in ("fused", "torch"))
+            page.row(name, dimensions(shape), mode, *medians, speedup_of(times["torch"], times["fused"]))
     return True

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from fusednorm.train import records
 from fusednorm.train.command import backend_for, run_command
 from fusednorm.train.settings import typed
+from fusednorm.train.tables import Page
 
 from . import accuracy, coverage, host, memory, speed, sweep
 from .settings import Settings
@@ -31,10 +32,12 @@ def _job(config: DictConfig, folder: Path) -> bool:
         "on_gpu": on_gpu,
         "settings": asdict(settings),
     }
-    print(f"{results['hardware']['device']}, back end: {records.backend_label(results['backend'], on_gpu)}")
-    passed = TASKS[settings.task](settings, results, folder)
+    title = f"{results['hardware']['device']}, back end: {records.backend_label(results['backend'], on_gpu)}"
+    if results["backend"] == "cpu":
+        title += f", {'with' if results['hardware']['asks_for_huge_pages'] else 'without'} the request for huge pages"
+    passed = TASKS[settings.task](settings, results, Page(folder, title))
     records.write_json(folder / "results.json", results)
-    print(f"Results are in {folder}")
+    print(f"\nResults are in {folder}")
     return passed
 
 

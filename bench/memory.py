@@ -1,7 +1,6 @@
 """task=memory: bytes that a ResNet block and a transformer block save for backward."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 import fusednorm
 from fusednorm.train.measure import saved_bytes
 from fusednorm.train.models import Norms, ResidualBlock, TransformerBlock
+from fusednorm.train.tables import Page
 
 from .settings import Settings
 
@@ -42,14 +42,14 @@ def _saved(block: nn.Module, shapes: list[tuple[int, ...]], device: torch.device
     return saved_bytes(lambda: stack(2), []) - saved_bytes(lambda: stack(1), [])
 
 
-def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
+def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     device, rows = settings.torch_device(), results.setdefault("rows", [])
-    print("| block | precision | fusednorm, MiB | torch.nn, MiB |\n|---|---|---|---|")
+    page.table("block".ljust(44), "precision ", "fusednorm, MiB", "torch.nn, MiB")
     for name, (build, shapes) in BLOCKS.items():
         for precision, dtype in ("32-true", None), ("bf16-mixed", torch.bfloat16):
             ours, theirs = (
                 _saved(build(Norms(f, dtype)).to(device), shapes, device, bool(dtype)) for f in (True, False)
             )
             rows.append({"block": name, "precision": precision, "fused_bytes": ours, "torch_bytes": theirs})
-            print(f"| {name} | {precision} | {ours / 2**20:.1f} | {theirs / 2**20:.1f} |")
+            page.row(name, precision, f"{ours / 2**20:.1f}", f"{theirs / 2**20:.1f}")
     return True

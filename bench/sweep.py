@@ -1,20 +1,20 @@
 """task=sweep: times each Triton launch rule at half and at twice its value."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
+from fusednorm.measuring import describe
 from fusednorm.ops.cache import forget_plans
 from fusednorm.train.records import write_json
 from fusednorm.train.settings import UsageError
+from fusednorm.train.tables import Page
 
 from .settings import Settings
 from .speed import ERROR_LIMITS
-from .timing import Sampler, describe, eager_sampler, graph_sampler, interleave
+from .timing import SPEEDUP, Sampler, eager_sampler, graph_sampler, interleave, mean_speedup, speedup_of
 from .workloads import DTYPES, OPS, Workload
 
 
@@ -60,7 +60,7 @@ def _sampler(work: Workload, mode: str, rules: Any, limit: float) -> Sampler:
     return sample_with_rules
 
 
-def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
+def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     if results["backend"] != "triton":
         raise UsageError(
             "task=sweep tunes the Triton kernels: it needs a GPU, or FUSEDNORM_BACKEND=triton TRITON_INTERPRET=1"
@@ -76,14 +76,16 @@ def run(settings: Settings, results: dict[str, Any], folder: Path) -> bool:
                 failures[name] = describe(error)
         times, dropped = interleave(samplers, settings.rounds)
         rows.append({"op": op, "shape": shape.name, "dtype": dtype, "times": times, "failures": failures | dropped})
-        write_json(folder / "results.json", results)
+        write_json(page.folder / "results.json", results)
         for name, failure in rows[-1]["failures"].items():
-            print(f"{op} {shape.name} {dtype}: {name} failed: {failure}")
+            page.paragraph(f"{op} {shape.name} {dtype}: {name} failed: {failure}")
         for name in times.keys() - {"current"} if "current" in times else ():
-            gains[name].append(times["current"]["median_us"] / times[name]["median_us"])
+            gains[name].append((times["current"], times[name]))
         del work, samplers
-    results["summary"] = {name: statistics.geometric_mean(ratios) for name, ratios in gains.items()}
-    print("Speed-up over the current rules in fusednorm/kernels/triton/plans.py: geometric mean (worst, best)")
-    for name, mean in sorted(results["summary"].items(), key=lambda item: -item[1]):
-        print(f"{name:32}{mean:6.3f}x ({min(gains[name]):.3f}x, {max(gains[name]):.3f}x)")
+    results["summary"] = {name: mean_speedup(pairs).value for name, pairs in gains.items()}
+    page.paragraph("Over the current rules in fusednorm/kernels/triton/plans.py, as a geometric mean.")
+    page.table("rule".ljust(32), SPEEDUP, "worst", "best ")
+    for name in sorted(gains, key=results["summary"].get, reverse=True):
+        ratios = [speedup_of(*pair).value for pair in gains[name]]
+        page.row(name, mean_speedup(gains[name]), f"{min(ratios):.3f}", f"{max(ratios):.3f}")
     return all("current" in row["times"] for row in rows)

@@ -1,29 +1,24 @@
 """Times steps in turns, so that drift in the machine falls on all of them alike."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import geometric_mean
+from typing import Any
 
 import numpy as np
 import torch
 
+from fusednorm.measuring import Ratio, describe, median_ratio, seconds_of, speedup
+
 Sampler = Callable[[], float]  # microseconds for one call
+Times = dict[str, Any]  # of one contender
+SPEEDUP = "speed-up (95% interval)".ljust(34)
 SAMPLE_SECONDS = 0.01
 CALLS_IN_A_GRAPH = 8
 
 
 def eager_sampler(step: Callable[[], object], device: torch.device) -> Sampler:
-    def seconds(calls: int) -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return (time.perf_counter() - start) / calls
-
-    calls = max(1, min(200, int(SAMPLE_SECONDS / min(seconds(1), seconds(1)))))
-    return lambda: 1e6 * seconds(calls)
+    calls = max(1, min(200, int(SAMPLE_SECONDS / min(seconds_of(step, device) for _ in range(2)))))
+    return lambda: 1e6 * seconds_of(step, device, calls)
 
 
 def graph_sampler(step: Callable[[], object]) -> Sampler:
@@ -48,8 +43,8 @@ def graph_sampler(step: Callable[[], object]) -> Sampler:
     return sample
 
 
-def interleave(samplers: dict[str, Sampler], rounds: int) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
-    """The median and quartiles of each sampler, in a new order each round; and why any dropped out."""
+def interleave(samplers: dict[str, Sampler], rounds: int) -> tuple[dict[str, Times], dict[str, str]]:
+    """The samples of each sampler, in a new order each round; and why any dropped out."""
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     failures, shuffler = {}, np.random.default_rng(0)
     for _ in range(rounds):
@@ -59,11 +54,19 @@ def interleave(samplers: dict[str, Sampler], rounds: int) -> tuple[dict[str, dic
             except Exception as error:
                 failures[name] = describe(error)
                 del samples[name]
-    keys = ("q1_us", "median_us", "q3_us")
-    return {
-        n: dict(zip(keys, np.percentile(t, [25, 50, 75]).tolist(), strict=True)) for n, t in samples.items()
-    }, failures
+    return {name: _summarized(times) for name, times in samples.items()}, failures
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+def _summarized(samples: list[float]) -> Times:
+    low, median, high = np.percentile(samples, [25, 50, 75]).tolist()
+    return {"q1_us": low, "median_us": median, "q3_us": high, "samples_us": samples}
+
+
+def speedup_of(theirs: Times, ours: Times) -> Ratio:
+    return speedup(theirs["samples_us"], ours["samples_us"])
+
+
+def mean_speedup(pairs: Sequence[tuple[Times, Times]]) -> Ratio:
+    """The geometric mean over cases, taken in each round, so that it has an interval too."""
+    ratios = [np.divide(theirs["samples_us"], ours["samples_us"]) for theirs, ours in pairs]
+    return median_ratio([geometric_mean(in_a_round) for in_a_round in zip(*ratios, strict=True)])

@@ -2,4 +2,4 @@ ops: ["*"]
 shapes: ["*"]
 dtypes: [bf16, fp16, fp32]
 modes: [forward, train]
-rounds: 5
+rounds: 9
