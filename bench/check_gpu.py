@@ -42,6 +42,12 @@ STEPS = {
     "speed": Step("bf16, beside eager and Liger", "bench", "dtypes=[bf16] contenders=[fused,torch,liger]", TINY_BENCH),
     "resnet50": Step("training", "train", f"experiment=resnet50 {BRIEFLY}", f"{TINY_RUN} batch_size=4 data.size=64"),
     "gpt2": Step("training", "train", f"experiment=gpt2 {BRIEFLY}", f"{TINY_RUN} batch_size=2 data.context=16"),
+    "models": Step(
+        "whole steps of public models",
+        "bench",
+        "task=models models=[resnet50,qwen3] setups=[torch,convert,fused,recompute]",
+        "batch_size=1 rounds=1 precision=32-true",
+    ),
     "graphs": Step('a CUDA graph, mode="reduce-overhead", SyncBatchNorm on NCCL', "pytest", GRAPHS, ""),
     "widths": Step(
         "LayerNorm's share of copy bandwidth",
@@ -146,7 +152,7 @@ def main(argv: list[str] | None = None) -> None:
         # Forced, so that a fall back to torch's operators cannot pass for the kernels.
         environment = {"FUSEDNORM_BACKEND": "triton"}
         if given.rehearse:  # whole models are too slow to interpret
-            backend = "cpu" if STEPS[name].program == "train" else "triton"
+            backend = "cpu" if STEPS[name].program == "train" or name == "models" else "triton"
             environment = {"FUSEDNORM_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
         print(f"{name}: {STEPS[name].purpose} (output in {folder / name}.log)", flush=True)
         records.write_json(folder / f"{name}.json", {"outcome": "INTERRUPTED", "seconds": "", "date": ""})

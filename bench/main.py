@@ -11,11 +11,13 @@ from fusednorm.train.command import backend_for, run_command
 from fusednorm.train.settings import typed
 from fusednorm.train.tables import Page
 
-from . import accuracy, coverage, host, memory, speed, sweep
+from . import accuracy, coverage, host, memory, models, speed, sweep
+from .public_models import MODELS
 from .settings import Settings
 
 TASKS = {
     "speed": speed.run,
+    "models": models.run,
     "host": host.run,
     "sweep": sweep.run,
     "accuracy": accuracy.run,

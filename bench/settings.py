@@ -1,5 +1,6 @@
 """The types and limits of fusednorm-bench's config keys, and the cases they select."""
 
+import importlib.util
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,6 +15,7 @@ from .shapes import SHAPES, Shape, written
 from .workloads import DTYPES, OPS
 
 CONTENDERS = ("fused", "torch", "compile", "liger")
+SETUPS = ("torch", "convert", "fused", "recompute", "checkpointing", "compile", "compile_convert")
 
 
 def _matching(key: str, patterns: list[str], options: Iterable[str], hint: str = "") -> list[str]:
@@ -36,9 +38,13 @@ class Settings:
     contenders: list[str]
     rounds: int
     cache_mb: int
+    models: list[str]
+    setups: list[str]
+    precision: str
+    batch_size: int | None
 
     def __post_init__(self) -> None:
-        one_of("task", self.task, ("speed", "host", "sweep", "accuracy", "memory", "coverage"))
+        one_of("task", self.task, ("speed", "models", "host", "sweep", "accuracy", "memory", "coverage"))
         one_of("device", self.device, ("auto", "cpu", "cuda"))
         at_least(1, "", self, "rounds")
         at_least(0, "", self, "cache_mb")
@@ -55,6 +61,13 @@ class Settings:
         self.contenders = _matching("contenders", self.contenders, CONTENDERS)
         if not self.cases():
             raise UsageError("none of these shapes suits any of these ops")
+        self.models, self.setups = _matching("models", self.models, MODELS), _matching("setups", self.setups, SETUPS)
+        one_of("precision", self.precision, ("32-true", "bf16-mixed"))
+        if self.batch_size is not None:
+            at_least(1, "", self, "batch_size")
+        libraries = {MODELS[name].library.partition(".")[0] for name in self.models}
+        if self.task == "models" and (missing := sorted(n for n in libraries if not importlib.util.find_spec(n))):
+            raise UsageError(f"these models need: pip install {' '.join(missing)}; or choose others with models=[...]")
 
     def torch_device(self) -> torch.device:
         return torch.device("cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu")

@@ -11,6 +11,10 @@ modes: ${suite.modes}
 contenders: [fused, torch, compile, liger]
 rounds: ${suite.rounds}   # timed samples of each contender, taken in turns
 cache_mb: 128         # inputs rotate through this much memory, so that no call finds its own in cache
+models: ["*"]         # for task=models: names from the list below
+setups: ["*"]         # for task=models: torch, convert, fused, recompute, checkpointing, compile, compile_convert
+precision: bf16-mixed # for task=models: bf16-mixed or 32-true
+batch_size: null      # for task=models: null takes one that suits the model and the device
 
 hydra:
   job:

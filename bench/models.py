@@ -1,0 +1,168 @@
+"""task=models: whole training steps of public models, with each way to use fusednorm and its alternatives."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import fusednorm
+from fusednorm.measuring import Memory, describe, memory_of, seconds_of
+from fusednorm.train.records import write_json
+from fusednorm.train.tables import Page
+
+from .public_models import MODELS, PublicModel
+from .settings import Settings
+from .timing import SPEEDUP, interleave, mean_speedup, speedup_of
+
+OURS = ("convert", "fused", "recompute", "compile_convert")
+# Each setup is also held against the one that it adds to.
+BASELINES = {"recompute": "fused", "compile_convert": "compile"}
+WARMUP_STEPS, BATCHES, RATE = 2, 4, 1e-3
+LOSS_TOLERANCE = 0.05  # of torch's first loss, at any step
+
+
+def _checkpoint_blocks(model: nn.Module, blocks: tuple[str, ...]) -> None:
+    if enable := getattr(model, "gradient_checkpointing_enable", None):  # it also turns the cache of keys off
+        enable()
+        return
+    for block in (module for module in model.modules() if type(module).__name__ in blocks):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+class Training:
+    """One setup of one model. All setups start from the same weights, and see the same batches and dropout."""
+
+    def __init__(self, public: PublicModel, setup: str, batches: list[Any], device: torch.device, mixed: bool) -> None:
+        self.public, self.batches, self.device, self.mixed = public, batches, device, mixed
+        model = public.model().to(device)
+        if setup in OURS:
+            fusednorm.convert(model)
+        if setup == "checkpointing":
+            _checkpoint_blocks(model, public.blocks)
+        self.call: Callable[..., Any] = model
+        if setup in ("fused", "recompute"):
+            self.call = torch.compile(model, backend="fusednorm")
+        elif setup.startswith("compile"):
+            self.call = torch.compile(model)
+        self.around_forward = fusednorm.recompute_norms if setup == "recompute" else nullcontext
+        self.optimizer = torch.optim.SGD(model.parameters(), RATE, fused=True)
+        self.losses: list[Tensor] = []
+
+    def _loss(self) -> Tensor:
+        arguments, target = self.batches[len(self.losses) % len(self.batches)]
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed), self.around_forward():
+            return self.public.loss(self.call(*arguments), target)
+
+    def _step(self) -> None:
+        (loss := self._loss()).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.losses.append(loss.detach())
+
+    def microseconds(self) -> float:
+        torch.manual_seed(len(self.losses))
+        return 1e6 * seconds_of(self._step, self.device)
+
+    def memory(self) -> Memory:
+        memory = memory_of(self._loss, Tensor.backward, self.device)
+        self.optimizer.zero_grad()
+        return memory
+
+
+def _measure(public: PublicModel, size: int, settings: Settings) -> dict[str, dict[str, Any]]:
+    torch.compiler.reset()
+    device, entries, trainings = settings.torch_device(), dict[str, dict[str, Any]](), {}
+    batches = [public.batch(size, device, seed) for seed in range(BATCHES)]
+    for setup in settings.setups:
+        try:
+            training = Training(public, setup, batches, device, settings.precision == "bf16-mixed")
+            first, *_ = (training.microseconds() for _ in range(WARMUP_STEPS))
+            trainings[setup], entries[setup] = training, {"first_step_s": first / 1e6}
+        except Exception as error:
+            entries[setup] = {"failure": describe(error)}
+    gc.collect()  # what compiling left behind would be collected during someone's step
+    times, failures = interleave({name: training.microseconds for name, training in trainings.items()}, settings.rounds)
+    for setup, training in trainings.items():
+        if setup in failures:
+            entries[setup]["failure"] = failures[setup]
+            continue
+        held, peak = training.memory()
+        losses = torch.stack(training.losses).tolist()
+        entries[setup] |= {"times": times[setup], "held_bytes": held, "peak_bytes": peak, "losses": losses}
+    _check_losses(entries)
+    return entries
+
+
+def _check_losses(entries: dict[str, dict[str, Any]]) -> None:
+    for setup, entry in entries.items():
+        # Inductor draws other random numbers for dropout.
+        peer = "compile" if setup.startswith("compile") else "torch"
+        if "losses" in entry and "losses" in entries.get(peer, {}) and setup != peer:
+            ours, theirs = (torch.tensor(entries[name]["losses"], dtype=torch.float64) for name in (setup, peer))
+            entry["loss_gap"] = ((ours - theirs).abs().max() / theirs[0]).item()
+            if not entry["loss_gap"] <= LOSS_TOLERANCE:
+                entry["failure"] = f"its losses differ from {peer}'s by {entry['loss_gap']:.1%}"
+
+
+def _add(page: Page, row: dict[str, Any]) -> None:
+    plain = row["setups"].get("torch", {})
+    for setup, entry in row["setups"].items():
+        cells = ["failed", *"-----"]
+        if "times" in entry:
+            is_compared = "times" in plain and setup != "torch"
+            sizes = [
+                f"{entry[key] / 2**20:,.0f}" + (f" ({entry[key] / plain[key]:.2f})" if is_compared else "")
+                for key in ("held_bytes", "peak_bytes")
+            ]
+            gain = str(speedup_of(plain["times"], entry["times"])) if is_compared else "-"
+            gap = f"{entry['loss_gap']:.2%}" if "loss_gap" in entry else "-"
+            cells = [f"{entry['times']['median_us'] / 1000:,.0f}", gain, *sizes, gap, f"{entry['first_step_s']:.1f}"]
+        page.row(row["model"], setup, *cells)
+
+
+def _summarize(page: Page, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    pairs: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
+    for row in rows:
+        times = {setup: entry["times"] for setup, entry in row["setups"].items() if "times" in entry}
+        for setup in times:
+            for peer in "torch", BASELINES.get(setup, "torch"):
+                if peer in times and peer != setup:
+                    pairs[setup, peer][row["model"]] = (times[peer], times[setup])
+    summary = []
+    if pairs:
+        page.table("setup".ljust(15), "over   ", "model".ljust(15), SPEEDUP)
+    for (setup, peer), by_model in pairs.items():
+        ratios = {} if peer == "torch" else {model: speedup_of(*pair) for model, pair in by_model.items()}
+        for model, ratio in (ratios | {"geometric mean": mean_speedup(list(by_model.values()))}).items():
+            page.row(setup, peer, model, ratio)
+            summary.append(
+                {"setup": setup, "peer": peer, "model": model, "speedup": ratio.value, "interval": ratio[1:]}
+            )
+    return summary
+
+
+def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
+    rows = results.setdefault("rows", [])
+    page.paragraph(
+        f"A step is forward, backward and SGD, in {settings.precision}. Speed-ups and shares are of torch eager's. "
+        "Memory is what the step allocates: held after forward, and at its peak."
+    )
+    memories = (f"{kind}, MiB".ljust(12) for kind in ("held", "peak"))
+    page.table("model".ljust(15), "setup".ljust(15), "step, ms", SPEEDUP, *memories, "loss gap", "first step, s")
+    for name in settings.models:
+        public = MODELS[name]
+        size = settings.batch_size or (public.gpu_batch if results["on_gpu"] else public.cpu_batch)
+        rows.append({"model": name, "size": [size, *public.item], "setups": _measure(public, size, settings)})
+        write_json(page.folder / "results.json", results)
+        _add(page, rows[-1])
+    results["summary"] = _summarize(page, rows)
+    failed = [(row["model"], *item) for row in rows for item in row["setups"].items() if "failure" in item[1]]
+    for model, setup, entry in failed:
+        page.paragraph(f"{model}: {setup} failed: {entry['failure']}")
+    return not any(setup in OURS for _, setup, _ in failed)
