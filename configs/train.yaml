@@ -8,8 +8,9 @@ defaults:
 
 seeds: [0]            # with two or more, the verdict uses torch's own spread
 batch_size: 128       # for each process
-channels_last: false
-compile: false
+channels_last: false  # true lays out images and convolutions as NHWC
+compile: false        # true runs both sides under torch.compile's default back end
+one_liners: null      # for the fused side: any of convert, backend, recompute. null is [convert,backend] for a _target_
 resume: null          # the folder of an interrupted run
 init_from: null       # a checkpoint, of either norm, to take the weights from
 
@@ -43,6 +44,8 @@ hydra:
       fusednorm-train trainer.precision=bf16-mixed channels_last=true compile=true
       fusednorm-train experiment=gpt data=text data.path=book.txt
       fusednorm-train data=image_folder data.path=photos
+      fusednorm-train model=timm model.name=resnet18 model.pretrained=true
+      fusednorm-train model=custom model._target_=my_models.Net +model.num_classes=data.classes
       fusednorm-train trainer=ddp trainer.devices=2
       fusednorm-train resume=outputs/DATE/TIME
       fusednorm-train --multirun trainer.precision=32-true,bf16-mixed

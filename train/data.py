@@ -1,6 +1,7 @@
 """Data sets. Batch i depends only on the seed and i, so both norms and a resumed run see the same ones."""
 
 import hashlib
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from .images import CifarBatches, ClassFolders, cifar_folder
-from .settings import UsageError, at_least, finite
+from .settings import UsageError, at_least, briefly, finite
 
 Batch = Sequence[Tensor]
 FEWEST_IMAGES = 10
@@ -84,6 +85,17 @@ class _Windows:
 class Text:
     path: str | None
     context: int
+    tokenizer: str | None = None
+
+    def _tokens(self, text: str) -> tuple[Tensor, int]:
+        """And how many different ones there can be."""
+        if self.tokenizer is None:
+            return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8), 256
+        try:
+            tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(self.tokenizer)
+        except (ImportError, OSError, ValueError) as error:
+            raise UsageError(f"data.tokenizer: cannot load {self.tokenizer}: {briefly(error)}") from None
+        return torch.tensor(tokenizer.encode(text, add_special_tokens=False, verbose=False)), len(tokenizer)
 
     def _read(self) -> str:
         if self.path is None:
@@ -104,17 +116,18 @@ class Text:
             raise UsageError(f"the text file {self.path} is empty")
         if "\0" in text:
             raise UsageError(f"{self.path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
-        tokens = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        tokens, vocabulary = self._tokens(text)
         if len(tokens) < needed:
+            unit = "tokens" if self.tokenizer else "bytes"
             raise UsageError(
-                f"the text is too small: {len(tokens)} bytes, and data.context={self.context} needs {needed}"
+                f"the text is too small: {len(tokens)} {unit}, and data.context={self.context} needs {needed}"
             )
         train, validation = tokens.tensor_split([len(tokens) - len(tokens) // 10])
         stride = max(self.context, len(validation) // MOST_VALIDATION_WINDOWS)
         return Data(
             _Windows(train, self.context, 1),
             _Windows(validation, self.context, stride),
-            256,
+            vocabulary,
             True,
             hashlib.sha256(text.encode()).hexdigest(),
         )

@@ -1,13 +1,16 @@
 """Settings, data and model, checked against each other before any training starts."""
 
 import hashlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import checkpoints
+import fusednorm
+
+from . import checkpoints, libraries
 from .command import backend_for
 from .data import SOURCES, Batch, Batches
 from .models import ARCHITECTURES, Norms
@@ -36,9 +39,10 @@ class Experiment:
         self.dtype = torch.bfloat16 if self.precision == "bf16-true" else torch.float32
         self.ranks = trainer.devices * trainer.num_nodes
 
-        self.architecture = named(ARCHITECTURES, settings.model, "model")
+        self.one_liners = settings.chosen_one_liners()
+        self.architecture = None if "_target_" in settings.model else named(ARCHITECTURES, settings.model, "model")
         self.data = named(SOURCES, settings.data, "data").load()
-        if self.architecture.reads_text != self.data.is_text:
+        if self.architecture and self.architecture.reads_text != self.data.is_text:
             hint = "add experiment=gpt" if self.data.is_text else "use model=resnet"
             raise UsageError(f"a {settings.model['name']} model cannot read {settings.data['name']} data; {hint}")
         if len(self.data.train) < settings.batch_size * self.ranks:
@@ -48,7 +52,10 @@ class Experiment:
             )
         if settings.batch_size < 2 and not self.data.is_text:
             raise UsageError("batch_size must be at least 2 for BatchNorm")
-        self.model("torch", 0)
+        model = self.model("torch", 0)
+        if self.architecture is None:
+            x, target = (part[:2] for part in self.batches(0)[0])
+            libraries.check_fit(model, (x, target), self.data.classes)
 
     def digests(self) -> dict[str, str | None]:
         """Of the files that the run reads, by the setting that names them."""
@@ -59,12 +66,28 @@ class Experiment:
 
     def model(self, norm: str, seed: int, autocast: bool = True) -> nn.Module:
         torch.manual_seed(seed)
-        norms = Norms(norm == "fused", self.autocast_dtype if autocast else None)
-        model = self.architecture.build(norms, self.data.train[0][0].shape, self.data.classes)
+        if self.architecture is None:
+            model = libraries.instantiated(self.settings.model, self.data)
+        else:
+            norms = Norms(norm == "fused" and not self.one_liners, self.autocast_dtype if autocast else None)
+            model = self.architecture.build(norms, self.data.train[0][0].shape, self.data.classes)
+        if self.uses("convert", norm):
+            fusednorm.convert(model)
         if self.settings.init_from is not None:
             path = Path(self.settings.init_from).expanduser()
             checkpoints.load_weights(model, checkpoints.read(path, "init_from"), path, "init_from")
         return model.to(memory_format=torch.channels_last) if self.settings.channels_last else model  # type: ignore[call-overload]
+
+    def uses(self, one_liner: str, norm: str) -> bool:
+        return norm == "fused" and one_liner in self.one_liners
+
+    def compile(self, model: nn.Module, norm: str) -> None:
+        if self.settings.compile or self.uses("backend", norm):
+            model.compile(backend="inductor" if self.settings.compile else "fusednorm")
+
+    def logits(self, model: nn.Module, norm: str, x: Tensor) -> Tensor:
+        with fusednorm.recompute_norms() if self.uses("recompute", norm) else nullcontext():
+            return libraries.logits_of(model(x))
 
     def batches(self, seed: int, rank: int = 0) -> Batches:
         return Batches(self.data.train, self.settings.batch_size, seed, rank, self.ranks)

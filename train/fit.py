@@ -48,7 +48,7 @@ class Task(lightning.LightningModule):
         super().__init__()
         self.origin = {"run": run_id, "fit": [norm, seed]}
         self.experiment, self.seed, self.folder, self.label = experiment, seed, folder, f"{norm}, seed {seed}"
-        self.options = experiment.settings.trainer
+        self.norm, self.options = norm, experiment.settings.trainer
         self.model = experiment.model(norm, seed).to(experiment.dtype)
         self.history = History([], [])
         self.losses: list[Tensor] = []
@@ -77,8 +77,7 @@ class Task(lightning.LightningModule):
         return self.experiment.placed(batch, device)
 
     def on_train_start(self) -> None:
-        if self.experiment.settings.compile:
-            self.model.compile()
+        self.experiment.compile(self.model, self.norm)
         if self.experiment.on_gpu:
             torch.cuda.reset_peak_memory_stats(self.device)
         hidden = not self.trainer.is_global_zero
@@ -88,7 +87,9 @@ class Task(lightning.LightningModule):
         self.started = time.perf_counter()
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        loss = loss_of(self.model(batch[0]), batch[1])
+        # Dropout is then the same for both norms, and in a resumed run.
+        torch.manual_seed(hash((self.seed, self.global_step, self.global_rank)))
+        loss = loss_of(self.experiment.logits(self.model, self.norm, batch[0]), batch[1])
         self.losses.append(loss.detach())
         return loss
 
@@ -102,7 +103,7 @@ class Task(lightning.LightningModule):
         self.totals = torch.zeros(3, dtype=torch.float64, device=self.device)
 
     def validation_step(self, batch: Batch, index: int) -> None:
-        logits, target = self.model(batch[0]), batch[1]
+        logits, target = self.experiment.logits(self.model, self.norm, batch[0]), batch[1]
         self.totals[0] += loss_of(logits, target, "sum")
         self.totals[1] += (logits.argmax(-1) == target).sum()
         self.totals[2] += target.numel()
@@ -147,7 +148,7 @@ def fit(
 ) -> tuple[History, lightning.Trainer]:
     settings, folder = experiment.settings, run_folder / norm / f"seed{seed}"
     options, sync = settings.trainer, layer_sync(experiment, norm)
-    if settings.compile:
+    if settings.compile or experiment.uses("backend", norm):
         torch.compiler.reset()  # or a few seeds would pass the limit on recompiles, and run eagerly
     task = Task(experiment, norm, seed, folder, run_id)
     trainer = lightning.Trainer(

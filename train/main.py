@@ -52,7 +52,7 @@ def run(experiment: Experiment, folder: Path, run_id: str | None, resumed: Check
         results = report.summarize(experiment, histories, measured, verdict)
         records.write_json(folder / "results.json", results)
         report.draw(results, histories, folder / "report.png")
-        report.print_table(results, folder)
+        report.show_and_save(results, folder)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()

@@ -1,11 +1,12 @@
 """Step time, memory saved for backward, and a check of the gradients."""
 
-import time
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from fusednorm.measuring import memory_of, now
 
 from .data import Batch
 from .experiment import Experiment, loss_of
@@ -30,14 +31,18 @@ class Stepper:
     """A training step of one norm, with nothing around it to dilute the comparison."""
 
     def __init__(self, experiment: Experiment, norm: str, device: torch.device, batch: Batch) -> None:
-        self.experiment, self.device = experiment, device
+        self.experiment, self.norm, self.device = experiment, norm, device
         model = experiment.model(norm, experiment.settings.seeds[0]).to(device, experiment.dtype)
         if sync := layer_sync(experiment, norm):
             model = sync.apply(model)
         self.model: nn.Module = model
-        self.saved_bytes = saved_bytes(lambda: self.loss(batch), [*model.parameters(), *model.buffers()])
-        if experiment.settings.compile:
-            model.compile()
+        if not experiment.one_liners:
+            self.saved_bytes = saved_bytes(lambda: self.loss(batch), [*model.parameters(), *model.buffers()])
+        experiment.compile(model, norm)
+        if experiment.one_liners:  # as allocated, since hooks on saved tensors would switch recomputing off
+            self.loss(batch).backward()
+            model.zero_grad()
+            self.saved_bytes = memory_of(lambda: self.loss(batch), Tensor.backward, device).held
         if experiment.ranks > 1:
             self.model = DistributedDataParallel(model, [device.index] if experiment.on_gpu else None)
         self.optimizer = experiment.optimizer(model)
@@ -46,21 +51,16 @@ class Stepper:
     def loss(self, batch: Batch) -> Tensor:
         dtype = self.experiment.autocast_dtype
         with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            return loss_of(self.model(batch[0]), batch[1])
-
-    def _now(self) -> float:
-        if self.experiment.on_gpu:
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
+            return loss_of(self.experiment.logits(self.model, self.norm, batch[0]), batch[1])
 
     def timed_step(self, batch: Batch) -> float:
         """Milliseconds for forward, backward and the optimizer."""
-        start = self._now()
+        start = now(self.device)
         self.optimizer.zero_grad()
         self.scaler.scale(self.loss(batch)).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return 1000 * (self._now() - start)
+        return 1000 * (now(self.device) - start)
 
 
 def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[str, tuple[list[float], int]]:
@@ -68,6 +68,7 @@ def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[
     settings = experiment.settings
     batches = experiment.batches(settings.seeds[0], rank)
     order = list(settings.norm.names)
+    torch.compiler.reset()
     steppers = {norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device)) for norm in order}
     times: dict[str, list[float]] = {norm: [] for norm in order}
     warmup, steps = (min(n, settings.trainer.max_steps) for n in (settings.timing.warmup_steps, settings.timing.steps))
@@ -90,6 +91,9 @@ def gradient_error(experiment: Experiment, device: torch.device) -> float:
     gradients = []
     for norm in "fused", "torch":
         model = experiment.model(norm, seed, autocast=False).to(device, torch.float64)
-        parts = torch.autograd.grad(loss_of(model(x), target), list(model.parameters()))
+        if experiment.uses("backend", norm):
+            experiment.compile(model, norm)
+        loss_of(experiment.logits(model, norm, x), target).backward()
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in model.parameters()]
         gradients.append(torch.cat([part.flatten() for part in parts]))
     return ((gradients[0] - gradients[1]).norm() / gradients[1].norm()).item()

@@ -9,9 +9,13 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
+from fusednorm.measuring import Ratio, speedup
+
 from . import records
 from .experiment import Experiment
 from .fit import History, layer_sync
+from .settings import ONE_LINERS
+from .tables import Page
 
 COLORS = {"fused": "#d95f02", "torch": "#1f78b4"}
 MIB = 2**20
@@ -46,8 +50,11 @@ def summarize(
             "backend": experiment.backend if norm == "fused" else "torch.nn",
             "sync_batchnorm": layer_sync(experiment, norm) is not None and not experiment.data.is_text,
         }
+    if len(measured) == 2:
+        results["speedup"] = speedup(measured["torch"][0], measured["fused"][0])._asdict()
     return results | {
         "verdict": verdict,
+        "one_liners": [ONE_LINERS[name] for name in experiment.one_liners],
         "backend": experiment.backend,
         "on_gpu": experiment.on_gpu,
         "seeds": settings.seeds,
@@ -62,8 +69,9 @@ def summarize(
 def _title(results: dict[str, Any]) -> str:
     settings, seeds = results["settings"], len(results["seeds"])
     data = Path(settings["data"].get("path") or settings["data"]["name"]).name
+    model = settings["model"].get("name") or settings["model"]["_target_"]
     return (
-        f"{settings['model']['name']} on {data}, {results['precision']}, {seeds} seed{'s' * (seeds > 1)}\n"
+        f"{model} on {data}, {results['precision']}, {seeds} seed{'s' * (seeds > 1)}\n"
         f"{results['hardware']['device']}, back end: {records.backend_label(results['backend'], results['on_gpu'])}"
     )
 
@@ -72,7 +80,7 @@ def _over_seeds(values: list[float], style: str) -> str:
     return format(np.mean(values), style) + (f" ± {np.std(values, ddof=1):{style}}" if len(values) > 1 else "")
 
 
-def print_table(results: dict[str, Any], folder: Path) -> None:
+def show_and_save(results: dict[str, Any], folder: Path) -> None:
     norms = results["settings"]["norm"]["names"]
     rows = {
         "validation loss": lambda r: _over_seeds(r["val_loss_by_seed"], ".4f"),
@@ -86,18 +94,27 @@ def print_table(results: dict[str, Any], folder: Path) -> None:
         rows["peak GPU memory, MiB"] = lambda r: f"{r['peak_memory_bytes'] / MIB:,.0f}"
     if results["processes"] > 1:
         rows["BatchNorm across processes"] = lambda r: "yes" if r["sync_batchnorm"] else "no"
-    table = Table("", *norms)
+    table, page = Table("", *norms), Page(folder, _title(results).replace("\n", "; "), shown=False)
+    page.table("", *norms)
     for label, cell in rows.items():
-        table.add_row(label, *(cell(results[norm]) for norm in norms))
+        table.add_row(*(cells := [label, *(cell(results[norm]) for norm in norms)]))
+        page.row(*cells)
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(f"\n{_title(results)}", soft_wrap=True)
     console.print(table)
-    if len(norms) == 2:
-        console.print(f"speed-up over torch: {results['torch']['step_ms'] / results['fused']['step_ms']:.2f}x")
+    lines: list[tuple[str, str | None]] = []
+    if "fused" in norms:
+        uses = ", ".join(results["one_liners"]) or "fusions that are hand-placed in this built-in model; see one_liners"
+        lines.append((f"the fused side uses {uses}", None))
+    if "speedup" in results:
+        lines.append((f"speed-up over torch, with its 95% interval: {Ratio(**results['speedup'])}", None))
     for check in results["verdict"]["checks"]:
         word, style = ("PASS", "green") if check["passed"] else ("FAIL", "bold red")
-        console.print(f"{word} {check['name']}: {check['detail']}", style=style, soft_wrap=True)
-    console.print(f"results.json, report.png, logs and checkpoints are in {folder}", soft_wrap=True)
+        lines.append((f"{word} {check['name']}: {check['detail']}", style))
+    for text, look in lines:
+        console.print(text, style=look, soft_wrap=True)
+        page.paragraph(text)
+    console.print(f"results.json, results.md, report.png, logs and checkpoints are in {folder}", soft_wrap=True)
 
 
 def _smoothed(values: list[float]) -> np.ndarray:

@@ -118,7 +118,11 @@ def start_folder(experiment: Experiment, run: Run, resumed: Checkpoints, folder:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(checkpoint, draft := copy.with_suffix(".tmp"))
             draft.replace(copy)
-    for name in "results.json", "report.png":  # or they would stand beside settings that did not make them
+    for name in (
+        "results.json",
+        "results.md",
+        "report.png",
+    ):  # or they would stand beside settings that did not make them
         (folder / name).unlink(missing_ok=True)
     record = asdict(replace(run, digests=experiment.digests()))
     write_json(folder / SETTINGS_FILE, asdict(experiment.settings) | {"run": record})

@@ -10,6 +10,11 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 T = TypeVar("T")
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed")
+ONE_LINERS = {
+    "convert": "fusednorm.convert(model)",
+    "backend": 'torch.compile(model, backend="fusednorm")',
+    "recompute": "fusednorm.recompute_norms()",
+}
 
 
 class UsageError(Exception):
@@ -128,9 +133,24 @@ class Settings:
     compile: bool
     resume: str | None
     init_from: str | None
+    one_liners: list[str] | None = None
 
     def __post_init__(self) -> None:
         at_least(1, "", self, "batch_size")
         integers("seeds", self.seeds, 0, 2**64)
         if len(set(self.seeds)) < len(self.seeds):
             raise UsageError(f"seeds must list different integers, but got {self.seeds}")
+        if self.one_liners is None:
+            return
+        for name in self.one_liners:
+            one_of("one_liners", name, list(ONE_LINERS))
+        if not {"convert", "backend"} & set(self.one_liners):
+            raise UsageError("one_liners must have convert or backend, or no norm would be fusednorm's")
+        if self.compile and set(self.one_liners) != {"convert"}:
+            raise UsageError("compile=true uses the default back end, with which one_liners can only be [convert]")
+
+    def chosen_one_liners(self) -> list[str]:
+        """None of them for a built-in model with its hand-placed fusions."""
+        if self.one_liners is not None:
+            return [name for name in ONE_LINERS if name in self.one_liners]
+        return [] if "_target_" not in self.model else ["convert"] if self.compile else ["convert", "backend"]

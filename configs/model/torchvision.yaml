@@ -1,0 +1,5 @@
+_target_: fusednorm.train.libraries.from_torchvision
+name: resnet18        # any classifier of torchvision.models
+pretrained: false     # true downloads its weights
+size: null            # images are scaled to this side
+classes: data.classes # outputs of the last layer
