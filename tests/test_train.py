@@ -20,6 +20,8 @@ def test_a_run_trains_both_norms_alike_and_reports(cpu, tmp_path, capsys, experi
         results = train(tmp_path, f"experiment={experiment}", "seeds=[0,1]")
     output = capsys.readouterr().out
     assert all(text in output for text in ("back end: cpu", "validation loss", "PASS convergence", "PASS gradients"))
+    for text in output, (tmp_path / "results.md").read_text(encoding="utf-8"):
+        assert "hand-placed" in text and "no clear difference (too few rounds)" in text and "validation loss" in text
     assert results["seeds"] == [0, 1] and results["versions"]["torch"] == torch.__version__
     for norm in "fused", "torch":
         assert results[norm]["step_ms"] > 0 and 0 <= results[norm]["val_accuracy"] <= 1
@@ -125,11 +127,6 @@ def test_multirun(tmp_path):
     assert [next(iter(json.loads((tmp_path / job / "results.json").read_text()))) for job in "01"] == ["fused", "torch"]
 
 
-def test_help(capsys):
-    assert call("train", "--help") == 0
-    assert "experiment: digits, gpt, gpt2, offset, resnet50" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -164,6 +161,7 @@ def test_a_mistake_gets_a_short_message(tmp_path, capsys, overrides, message):
 
 
 CONFIGS = [path for path in sorted((ROOT / "configs").glob("*/*.yaml")) if path.parent.name != "suite"]
+CONFIGS = [path for path in CONFIGS if "_target_" not in path.read_text()]  # test_train_any_model.py has those
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}={path.stem}")

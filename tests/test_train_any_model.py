@@ -1,0 +1,119 @@
+"""fusednorm-train on models that it does not know. Nothing here needs a network."""
+
+import sys
+
+import pytest
+import torch
+
+from commands import SHORT, call, log, needs_extra, run, weights
+from fusing import logged
+from helpers import on_kernels
+
+pytestmark = needs_extra
+BRIEF = [setting for setting in SHORT if not setting.startswith("model.")] + ["optimizer.lr=1e-5"]
+NET = """
+from torch import nn
+class Net(nn.Module):
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(channels, 16, 1), nn.GroupNorm(2, 16), nn.SiLU(), nn.Conv2d(16, 1, 1))
+        self.head, self.unused = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(64, classes)), nn.Linear(1, 1)
+    def forward(self, x):
+        return self.head(self.body(x)), "more"
+"""
+OWN = ["model=custom", "model._target_=users_models.Net", "+model.channels=data.channels"]
+
+
+@pytest.fixture(autouse=True)
+def users_folder(tmp_path, monkeypatch):
+    (tmp_path / "users_models.py").write_text(NET)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(sys.path))
+
+
+def losses(folder, norm):
+    return [float(row["train_loss"]) for row in log(folder, norm)]
+
+
+def test_a_users_model_trains_alike_with_each_one_liner(cpu, tmp_path, capsys):
+    held = []
+    for chosen, count in ("[convert]", 1), ("null", 2), ("[recompute,backend,convert]", 3):
+        with on_kernels("channels_backward"):
+            results = run("train", tmp_path, *BRIEF, *OWN, "+model.classes=data.classes", f"one_liners={chosen}")
+        assert losses(tmp_path, "fused") == pytest.approx(losses(tmp_path, "torch"), abs=1e-5)
+        assert len(results["one_liners"]) == count and ", ".join(results["one_liners"]) in capsys.readouterr().out
+        held.append(results["fused"]["saved_for_backward_bytes"])
+    one_tensor = pytest.approx(8 * 16 * 64 * 4, rel=0.1)
+    assert held[0] - held[1] == one_tensor and held[1] - held[2] == one_tensor
+    assert run("train", tmp_path / "again", f"resume={tmp_path}")["fused"]["val_loss"] == results["fused"]["val_loss"]
+
+
+def test_a_built_in_model_can_take_the_one_liners_in_place_of_its_fusions(cpu, tmp_path, capsys):
+    with logged() as said:
+        run("train", tmp_path, *BRIEF, "model=mlp", "norm=fused", "one_liners=[backend]")
+    assert "relu(batch_norm(x))" in said["fused"] and "hand-placed" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("library", "name"), [("timm", "test_resnet"), ("torchvision", "shufflenet_v2_x0_5")])
+def test_a_librarys_model_by_name(cpu, tmp_path, library, name):
+    pytest.importorskip(library)
+    with on_kernels("channels_backward"):
+        arguments = [f"model={library}", f"model.name={name}", "model.size=32", "one_liners=[convert]"]
+        run("train", tmp_path, *BRIEF, *arguments, "trainer.max_steps=2")
+    assert weights(tmp_path, "fused")["model.fc.weight"].shape[0] == 10
+
+
+def test_torchvisions_weights_are_kept_but_for_the_last_layer(monkeypatch):
+    models = pytest.importorskip("torchvision.models")
+    from fusednorm.train.libraries import from_torchvision
+
+    stored = models.shufflenet_v2_x0_5().state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: stored)
+    model = from_torchvision("shufflenet_v2_x0_5", True, None, 7)
+    assert model.conv1[0].weight.equal(stored["conv1.0.weight"]) and model.fc.out_features == 7
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("is_text", [False, True])
+def test_hugging_face_models(cpu, tmp_path, is_text, pretrained):
+    hub = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if is_text:
+        stored = hub.LlamaForCausalLM(hub.LlamaConfig(vocab_size=300, **sizes))
+    else:
+        stored = hub.ViTForImageClassification(hub.ViTConfig(image_size=8, patch_size=4, **sizes))
+    torch.nn.init.constant_(next(stored.parameters())[0], 0.5)
+    stored.save_pretrained(tmp_path / "stored")
+    arguments = ["model=huggingface", "model.name=stored", f"model.pretrained={pretrained}", "trainer.max_steps=2"]
+    with on_kernels("rows_backward"):
+        run("train", tmp_path, *BRIEF, *arguments, *["data=pydoc", "batch_size=128"] * is_text, "one_liners=[convert]")
+    first = next(iter(weights(tmp_path, "fused").values()))
+    assert ((first[0] - 0.5).abs().max() < 0.01) == pretrained
+
+
+def test_text_through_a_tokenizer(tmp_path):
+    hub = pytest.importorskip("transformers")
+    from fusednorm.train.data import Text
+
+    (tokenizer := hub.ByT5Tokenizer()).save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "text").write_text("abcd" * 50)
+    data = Text("text", 4, "tokenizer").load()
+    assert data.classes == len(tokenizer) and tokenizer.decode(data.train[1][0]) == "bcda"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model=custom"], "_target_ needs a value"),
+        (["model=custom", "model._target_=no.such.Net"], "no.such.Net failed"),
+        (["model=custom", "model._target_=builtins.dict"], "not an nn.Module"),
+        (OWN, "missing 1 required"),
+        ([*OWN, "+model.classes=3"], "the data needs [2, 10]"),
+        ([*OWN, "+model.classes=3", "data=pydoc"], "cannot read a batch of shape [2, 32]"),
+        (["one_liners=[fuse]"], "one_liners must be one of convert"),
+        (["one_liners=[recompute]"], "must have convert or backend"),
+        (["one_liners=[backend]", "compile=true"], "can only be [convert]"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(tmp_path, overrides, message):
+    assert message in call("train", f"hydra.run.dir={tmp_path}", *overrides)
