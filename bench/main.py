@@ -1,19 +1,24 @@
 """fusednorm-bench: runs one task and leaves its results in Hydra's run folder."""
 
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig
 
 from fusednorm.train import records
 from fusednorm.train.command import backend_for, run_command
+from fusednorm.train.help import keys
 from fusednorm.train.settings import typed
 from fusednorm.train.tables import Page
 
 from . import accuracy, coverage, host, memory, models, speed, sweep
 from .public_models import MODELS
 from .settings import Settings
+from .shapes import SHAPES, dimensions
+from .workloads import OPS
 
 TASKS = {
     "speed": speed.run,
@@ -43,8 +48,20 @@ def _job(config: DictConfig, folder: Path) -> bool:
     return passed
 
 
+def _help() -> str:
+    device = torch.device("cpu")
+    shapes = [f"{shape.name}={dimensions(shape.on(device))}" for shape in SHAPES if not shape.name.startswith("tiny")]
+    choices = {
+        "ops": OPS,
+        "shapes, with their sizes on a CPU": ["tiny", "tiny_nchw", "tiny_nhwc", *shapes],
+        "models": MODELS,
+    }
+    lists = (f"== {key} ==\n{textwrap.fill(', '.join(names), 110)}" for key, names in choices.items())
+    return "\n\n".join([keys("bench", ()), *lists])
+
+
 def main() -> None:
-    run_command("bench", _job)
+    run_command("bench", _job, _help)
 
 
 if __name__ == "__main__":

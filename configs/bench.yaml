@@ -2,14 +2,14 @@ defaults:
   - _self_
   - suite: headline
 
-task: speed           # speed, host (tiny modules), sweep (Triton launch rules), accuracy, memory or coverage
+task: speed           # speed, models, host (tiny modules), sweep (Triton launch rules), accuracy, memory or coverage
 device: auto          # auto, cpu or cuda
-ops: ${suite.ops}
-shapes: ${suite.shapes}   # names, with * as a wildcard
-dtypes: ${suite.dtypes}
-modes: ${suite.modes}
-contenders: [fused, torch, compile, liger]
-rounds: ${suite.rounds}   # timed samples of each contender, taken in turns
+rounds: ${suite.rounds}   # timed samples of each contender, taken in turns; an interval needs 6
+ops: ${suite.ops}         # names from the list below; * is a wildcard in any list
+shapes: ${suite.shapes}   # names from below, or sizes like 8x512x576; add _nhwc for channels_last, _g16 for 16 groups
+dtypes: ${suite.dtypes}   # any of bf16, fp16, fp32
+modes: ${suite.modes}     # any of forward, train (forward plus backward)
+contenders: [fused, torch, compile, liger]   # any of these; Liger needs a GPU
 cache_mb: 128         # inputs rotate through this much memory, so that no call finds its own in cache
 models: ["*"]         # for task=models: names from the list below
 setups: ["*"]         # for task=models: torch, convert, fused, recompute, checkpointing, compile, compile_convert
@@ -30,13 +30,14 @@ hydra:
       fusednorm-bench                                  the headline suite
       fusednorm-bench suite=full 'contenders=[fused,torch]'
       fusednorm-bench 'ops=[layer_norm]' 'shapes=[width*]' 'dtypes=[bf16]'
+      fusednorm-bench 'shapes=[8x512x576]'             your own shape
+      fusednorm-bench task=models 'models=[resnet50]'  whole training steps
       fusednorm-bench task=host                        the cost of calling a tiny module
       fusednorm-bench task=sweep                       try other Triton launch rules on this GPU
       fusednorm-bench task=accuracy                    error against the data's offset
       fusednorm-bench task=memory                      bytes saved for backward by a block
       fusednorm-bench task=coverage                    the norms of installed libraries that convert reaches
 
-      Suites: headline, full, smoke.
+      suite=headline, full or smoke sets the keys that refer to it. --cfg job --resolve shows their values.
 
-      == Settings (key=value) ==
-      $CONFIG
+      ${fusednorm_help:}

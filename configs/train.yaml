@@ -6,7 +6,7 @@ defaults:
   - trainer: default
   - experiment: null
 
-seeds: [0]            # with two or more, the verdict uses torch's own spread
+seeds: [0]            # one training for each; with two or more, the verdict uses torch's own spread
 batch_size: 128       # for each process
 channels_last: false  # true lays out images and convolutions as NHWC
 compile: false        # true runs both sides under torch.compile's default back end
@@ -14,19 +14,19 @@ one_liners: null      # for the fused side: any of convert, backend, recompute. 
 resume: null          # the folder of an interrupted run
 init_from: null       # a checkpoint, of either norm, to take the weights from
 
-optimizer:            # AdamW, with linear warm-up and cosine decay
-  lr: 0.005
-  weight_decay: 0.05
+optimizer:
+  lr: 0.005           # AdamW's highest rate, with linear warm-up and cosine decay
+  weight_decay: 0.05  # AdamW's
 
 timing:
-  warmup_steps: 5
-  steps: 40
+  warmup_steps: 5     # steps that are not timed
+  steps: 40           # timed steps of each side, taken in turns; an interval needs 6
 
 verdict:
   tolerance: 0.05     # allowed gap in validation loss with one seed
-  spreads: 2.0        # with several: this many standard deviations of torch's loss,
-  floor: 0.01         # or this, if larger
-  allow_better: false # whether a lower loss than torch's always passes
+  spreads: 2.0        # allowed gap with several, in standard deviations of torch's loss
+  floor: 0.01         # the gap that is allowed however small that spread is
+  allow_better: false # true lets any lower loss than torch's pass
 
 hydra:
   job:
@@ -54,5 +54,4 @@ hydra:
       $APP_CONFIG_GROUPS
       (suite belongs to fusednorm-bench.)
 
-      == Settings (key=value) ==
-      $CONFIG
+      ${fusednorm_help:}

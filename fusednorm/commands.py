@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import sys
 
+import fusednorm
+
 _EXTRA = ("hydra", "lightning", "matplotlib", "rich", "sklearn", "PIL")
 
 
@@ -12,6 +14,9 @@ def missing_modules() -> list[str]:
 
 
 def _run(name: str) -> None:
+    if "--version" in sys.argv[1:]:  # Hydra would give its own
+        print(f"fusednorm {fusednorm.__version__}")
+        return
     if missing := missing_modules():
         sys.exit(
             f"fusednorm-{name} needs the 'train' extra (missing: {', '.join(missing)}). "

@@ -166,8 +166,8 @@ LAYERS = [
     "comparison.run",
     "comparison",
     "lightning",
-    "commands",
     "",
+    "commands",
 ]
 
 
@@ -178,7 +178,11 @@ def layer_of(module):
 
 def test_imports_run_downwards():
     root = Path(fusednorm.__file__).parent
-    paths = [path for folder in ("", "ops", "graph", "kernels/**") for path in root.glob(f"{folder}/*.py".lstrip("/"))]
+    paths = [
+        path
+        for folder in ("", "ops", "graph", "comparison", "kernels/**")
+        for path in root.glob(f"{folder}/*.py".lstrip("/"))
+    ]
     modules = {
         ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): path for path in paths
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 import hydra
 import torch
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from fusednorm.ops import dispatch
 
@@ -23,9 +23,11 @@ def backend_for(on_gpu: bool) -> str:
         raise UsageError(str(error)) from None
 
 
-def run_command(name: str, job: Callable[[DictConfig, Path], bool]) -> None:
+def run_command(name: str, job: Callable[[DictConfig, Path], bool], help_text: Callable[[], str]) -> None:
     """Run `job` once for each config of a sweep, and exit non-zero if any did not pass."""
     outcomes = []
+    # Hydra's template would take a $ for one of its own fields.
+    OmegaConf.register_new_resolver("fusednorm_help", lambda: help_text().replace("$", "$$"), replace=True)
 
     @hydra.main("pkg://fusednorm.configs", name, version_base="1.3")
     def hydra_job(config: DictConfig) -> None:

@@ -21,6 +21,7 @@ from . import measure, records, report, resume, stopping
 from .command import run_command
 from .experiment import Experiment
 from .fit import History, fit
+from .help import keys
 from .resume import Checkpoints
 from .settings import Settings, UsageError, typed
 from .verdict import judge
@@ -122,7 +123,7 @@ def main() -> None:
     if any(argument.startswith("resume=") for argument in sys.argv) and "resume=null" not in sys.argv:
         # The run's model and data may have keys that the default ones lack, which Hydra would refuse.
         sys.argv[1:] = ["++" * argument.startswith(("model.", "data.")) + argument for argument in sys.argv[1:]]
-    run_command("train", _job)
+    run_command("train", _job, lambda: keys("train", ("trainer", "norm", "data", "model")))
 
 
 if __name__ == "__main__":

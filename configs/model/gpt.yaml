@@ -1,4 +1,4 @@
 name: gpt
-width: 64
-layers: 2
-heads: 4
+width: 64             # of the residual stream
+layers: 2             # transformer blocks
+heads: 4              # of attention; must divide the width

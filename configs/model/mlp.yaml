@@ -1,2 +1,2 @@
 name: mlp
-width: 256
+width: 256            # of the hidden layer

@@ -1,5 +1,5 @@
-name: resnet
-width: 32
-depths: [1, 1]
-bottleneck: false
-large_stem: false     # a 7x7 convolution and pooling, for large images
+name: resnet          # the built-in family: resnet, mlp or gpt
+width: 32             # channels of the first stage
+depths: [1, 1]        # blocks in each stage
+bottleneck: false     # true gives a block three convolutions, as in ResNet-50
+large_stem: false     # true starts with a 7x7 convolution and pooling, for large images

@@ -1,1 +1,1 @@
-names: [fused, torch]
+names: [fused, torch] # the sides that train: fused, torch or both
