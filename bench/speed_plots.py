@@ -33,7 +33,7 @@ def _draw_speedups(rows: list[Row], clock: str) -> Figure:
         axes.set_yticks(range(len(labels)), labels)
         axes.grid(alpha=0.25)
     if handles := {
-        line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_marker() != "None"
+        str(line.get_label()): line for axes in figure.axes for line in axes.lines if line.get_marker() != "None"
     }:
         figure.legend(handles.values(), handles, loc="outside lower center", ncols=3)
     return figure

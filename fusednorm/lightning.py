@@ -38,7 +38,8 @@ class FusedLayerSync(LayerSync):
 
     def revert(self, model: nn.Module) -> nn.Module:
         while self.classes:
-            norm, norm.__class__ = self.classes.popitem()
+            norm, kind = self.classes.popitem()
+            norm.__class__ = kind
             for name in "process_group", "_synchronised_over":
                 vars(norm).pop(name, None)
         return model

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from torch import fx
@@ -46,7 +46,7 @@ def _checkpointed(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
             region, fakes = module.get_submodule(node.args[0].target), map(fake_of, node.args[1:])
             updated = {place for place, fake in enumerate(fakes) if compat.was_written(fake) and not fake.requires_grad}
             node.target, node.kwargs = _checkpointing(updated), {**node.kwargs, **compat.checkpoint_options(region)}
-            yield region
+            yield cast(fx.GraphModule, region)
 
 
 def _fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str]) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import operator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -81,7 +81,7 @@ def written_over(node: fx.Node) -> Any:
 def updated_statistics(node: fx.Node) -> list[Any] | None:
     """Of a norm, which has no other effect; None for any other call. A collective counts as an update."""
     if node.target is fused_norm:
-        name, (training, *options), _, _, _, _, *buffers = node.args  # type: ignore[misc]
+        name, (training, *options), _, _, _, _, *buffers = cast(Any, node.args)
         is_collective = name == "batch_norm" and options[-1] is not None
         updates = [b for b in buffers if b is not None] if training and name != "row_norm" else []
         return updates or [None] * is_collective

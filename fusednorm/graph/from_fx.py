@@ -44,7 +44,7 @@ def _follow_writes(graph: fx.Graph) -> None:
     places = {node: place for place, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         target = effects.written_over(node) if node.op.startswith("call") else None
-        if isinstance(fake_of(target), Tensor) and fake_of(node) is fake_of(target):
+        if target is not None and isinstance(fake_of(target), Tensor) and fake_of(node) is fake_of(target):
             for user in [user for user in target.users if places[user] > places[node]]:
                 user.replace_input_with(target, node)
 
