@@ -20,6 +20,10 @@ hydra:
   job:
     name: bench
     chdir: false
+  job_logging:
+    loggers:
+      fusednorm:
+        level: WARNING  # hydra.verbose=fusednorm shows what is fused
   help:
     app_name: fusednorm-bench
     template: |

@@ -32,6 +32,10 @@ hydra:
   job:
     name: train
     chdir: false
+  job_logging:
+    loggers:
+      fusednorm:
+        level: WARNING  # hydra.verbose=fusednorm shows what is fused
   help:
     app_name: fusednorm-train
     template: |
