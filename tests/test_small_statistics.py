@@ -20,6 +20,7 @@ from helpers import (
     channels_last,
     exact_channel_norm,
     on_kernels,
+    primitive_calls,
     randn,
 )
 
@@ -45,6 +46,13 @@ def test_group_norm_of_small_planes_runs_as_rows(backend, at_any_size, dtype, sh
             randn(*shape, offset=1e4 * (dtype == F32), dtype=dtype),
             *parameters,
         )
+
+
+def test_pairs_of_channels_with_no_backward_to_come(backend, at_any_size):
+    x, parameters = randn(17, 12, dtype=BF16), affine(12, dtype=BF16)
+    with primitive_calls() as calls:
+        assert_near(fn.group_norm(x, 6, *parameters), exact_channel_norm(x.double(), *parameters, groups=6))
+    assert calls == ["rows_forward"] * group_norm.PIECES
 
 
 def test_as_rows_it_may_be_written_to_recomputed_and_differentiated_twice(cpu, at_any_size):
@@ -83,6 +91,7 @@ def test_pieces_under_the_rest_of_autograd(cpu, at_any_size):
     [
         ((32, 3, 224, 224), lambda library, x, w: library[0].var_mean(x, 1)),
         ((32768, 256), lambda library, x, w: (library[1].group_norm(x, 32, w, w),)),
+        ((2048, 256), lambda library, x, w: (library[1].group_norm(x, 128, w, w),)),
     ],
 )
 def test_peak_memory_stays_near_torchs(cpu, shape, call, trains):

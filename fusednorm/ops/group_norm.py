@@ -11,6 +11,7 @@ from fusednorm.kernels.contracts import ChannelOperands, RowOperands
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import channels, checks, dispatch, native, rows
 from fusednorm.ops.cache import Run, planned
+from fusednorm.ops.define import wants_grad
 from fusednorm.ops.dispatch import Path
 
 OP = "group_norm"
@@ -21,6 +22,8 @@ Options = tuple[int, float, str | None, float]
 SMALL_PLANE = 64
 # Repeating the parameters over a plane costs a few more calls, and as much work as a sample.
 FEWEST_SAMPLES, FEWEST_ELEMENTS = 16, 2**17
+# A row of this many bytes is a third of its statistics. With no backward to come, a few at a time are enough.
+SHORT_ROW, PIECES = 4, 4
 
 
 def _suits_rows(x: Tensor, groups: int) -> bool:
@@ -45,6 +48,14 @@ def _as_rows(given: ChannelOperands, spec: channels.ChannelSpec) -> Run:
     def operands(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> RowOperands:
         return RowOperands(x.view(-1, *parameters), None, repeated(weight), repeated(bias), None)
 
+    def run_in_pieces(x: Tensor, _: None, weight: Tensor | None, bias: Tensor | None) -> Sequence[Any]:
+        (samples, *others), y = operands(x, weight, bias), x.new_empty(shape, dtype=spec.out_dtype)
+        for piece, place in zip(samples.chunk(PIECES), y.view_as(samples).chunk(PIECES), strict=True):
+            place.copy_(rows.forward_alone((row_spec,), piece, *others)[0])
+        return y, None
+
+    if not wants_grad(*given) and parameters[1] * given.x.itemsize <= SHORT_ROW:
+        return run_in_pieces
     norm = rows.OPERATION.plan(Path.KERNELS, operands(given.x, given.weight, given.bias), row_spec)
 
     def run(x: Tensor, _: None, weight: Tensor | None, bias: Tensor | None) -> Sequence[Any]:

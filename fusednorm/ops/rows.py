@@ -150,7 +150,7 @@ _BACKWARD = Pass(
 )
 
 
-_forward_again = planned(
+forward_alone = planned(
     lambda options, *operands: _FORWARD.plan(Path.KERNELS, RowOperands(*operands), *options), RowOperands._fields
 )
 
@@ -158,7 +158,7 @@ _forward_again = planned(
 def _rebuilder(given: RowOperands, spec: RowSpec) -> Callable[..., Tensor] | None:
     """Normalises the saved input, or sum, again."""
     if given.residual is None or spec.backend == "cpu":
-        return lambda x, weight, bias, gate: _forward_again((spec,), x, None, weight, bias, gate)[0]
+        return lambda x, weight, bias, gate: forward_alone((spec,), x, None, weight, bias, gate)[0]
     # Triton may order a row's sums otherwise in another build, so the same one adds zeros to the sum.
     dtypes = given.x.dtype, given.residual.dtype
     if (wider := torch.promote_types(*dtypes)) not in dtypes:
@@ -167,7 +167,7 @@ def _rebuilder(given: RowOperands, spec: RowSpec) -> Callable[..., Tensor] | Non
 
     def rebuild(total: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None) -> Tensor:
         addends = [total, torch.full_like(total, -0.0, dtype=dtypes[1 - place])]
-        return _forward_again((spec,), addends[place], addends[1 - place], weight, bias, gate)[0]
+        return forward_alone((spec,), addends[place], addends[1 - place], weight, bias, gate)[0]
 
     return rebuild
 
