@@ -54,6 +54,11 @@ def _measure(x: Tensor, pivot: Tensor | None, dims: Dims, eps: float, scales: bo
     return shift, variance, rstd
 
 
+def _kept(values: Tensor) -> Tensor:
+    """The same values, as a reduction. AOTAutograd saves one, but would make anything cheaper again from x."""
+    return values.expand(5, *values.shape).amax(0)
+
+
 def _standardized(x: Tensor, hi: Tensor | None, lo: Tensor | None, rstd: Tensor) -> Tensor:
     return (x if hi is None or lo is None else (x - hi) - lo) * rstd
 
@@ -98,8 +103,8 @@ def _normalized(
     wide = x.to(accumulator(x.dtype))
     pivot = find_pivot and find_pivot(wide.detach(), dims)
     shift, variance, rstd = _measure(wide.detach(), pivot, dims, eps, x.dtype in (torch.float32, torch.bfloat16))
-    hi = None if pivot is None else pivot + shift
-    lo = None if pivot is None else (pivot - hi) + shift
+    hi = None if pivot is None else _kept(pivot + shift)
+    lo = None if pivot is None else _kept((pivot - hi) + shift)
     weight, bias = (None if parameter is None else parameter.to(wide.dtype) for parameter in (weight, bias))
     z = _Affine.apply(wide, weight, bias, hi, lo, rstd, dims)
     return z, reference.Moments(variance if hi is None else hi, variance, _count(x, dims))
