@@ -91,7 +91,7 @@ def test_every_run_gives_the_same_bits(backend, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("shape", [(50, 24, 130), (900, 70), (2, 2, 20_000), (6, 700, 20)], ids=str)
+@pytest.mark.parametrize("shape", [(50, 24, 130), (900, 70), (3, 2, 20_000), (6, 700, 20)], ids=str)
 def test_any_number_of_threads_gives_the_same_bits(cpu, threads, teams, name, shape):
     inputs, results = CASES[name].inputs(shape), []
     for count in 1, 2, 5:

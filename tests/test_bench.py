@@ -28,10 +28,10 @@ def test_every_op_is_checked_and_timed(backend, tmp_path, capsys):
 
 
 def test_any_shape_goes_to_each_op_that_can_take_it(cpu, tmp_path):
-    shapes = "shapes=[3x6x5,2x6x3x3x2_nhwc_g3,7]"
+    shapes = "shapes=[3x6x5,2x6x3x2x4_nhwc_g3,7]"
     rows = run("bench", tmp_path, *SMOKE, shapes, "ops=[var_mean,layer_norm,group_norm,ada*]", "modes=[train]")["rows"]
     taken = [(row["op"], row["size"]) for row in rows]
-    sizes = [[3, 6, 5], [2, 6, 3, 3, 2], [7]]
+    sizes = [[3, 6, 5], [2, 6, 3, 2, 4], [7]]
     everywhere = [(op, size) for op in ("var_mean", "layer_norm") for size in sizes]
     assert taken == [*everywhere, ("group_norm", sizes[1]), ("ada_layer_norm", sizes[0])]
     assert all(row["contenders"]["fused"]["error"] < 2e-6 for row in rows)
