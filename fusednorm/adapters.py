@@ -26,6 +26,13 @@ def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
     """Make `convert` run modules of exactly this class as `forward(module, *args, **kwargs)`.
 
     The first call for each mix of dtypes also runs the original forward, and warns if the results differ.
+
+    Example:
+        >>> class MyNorm(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+        >>> fusednorm.register_adapter(MyNorm, lambda _, x: fusednorm.functional.rms_norm(x, x.shape[-1:], eps=1e-6))
+        >>> y = fusednorm.convert(MyNorm())(torch.randn(4, 8))
     """
     if not (isinstance(module_type, type) and issubclass(module_type, nn.Module)):
         raise TypeError(f"register_adapter: module_type must be a subclass of nn.Module, but got {module_type!r}")

@@ -156,6 +156,11 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
 
     Only each module's class changes, so parameters, hooks, sharing, optimizers and wrappers are untouched.
     `exclude` leaves modules alone, with all that they hold: by name (`*` is a wildcard), class or class name.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8))
+        >>> type(fusednorm.convert(model)[0]) is fusednorm.LayerNorm
+        True
     """
     found = list(verdicts("convert", model))
     excluded = excluded_by(model, exclude)
@@ -191,7 +196,13 @@ def _obstacle_to_reverting(module: nn.Module) -> str | None:
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert` in place, and return the model. A norm that cannot go back stays, with a warning."""
+    """Undo `convert` in place, and return the model. A norm that cannot go back stays, with a warning.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8))
+        >>> type(fusednorm.revert(fusednorm.convert(model))[0]) is torch.nn.LayerNorm
+        True
+    """
     for name, module in _named_modules("revert", model):
         if not isinstance(module, modules.Fused | adapters.Adapted):
             continue

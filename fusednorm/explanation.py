@@ -28,6 +28,13 @@ def explain(model: nn.Module) -> str:
     """A table of the norms by class, each with the formula that was found or the reason that it is skipped.
 
     It ends in a count of the norms that are fused. The model is not changed.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8))
+        >>> fusednorm.explain(fusednorm.convert(model))
+        module  class      status
+        0       LayerNorm  fused: layer_norm(x)
+        1 of 1 fused
     """
     found = list(verdicts("explain", model))
     if not found:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
+from fusednorm.kernels.contracts import ActivationName
 from fusednorm.ops import checks
 from fusednorm.ops.batch_norm import batch_norm as _batch_norm
 from fusednorm.ops.group_norm import group_norm as _group_norm
@@ -66,17 +67,23 @@ def layer_norm(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     gate: Tensor | None = None,
-    activation: str | None = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """As `torch.nn.functional.layer_norm`, and then
+    """As `torch.nn.functional.layer_norm`, with what surrounds it fused in.
 
-        z = layer_norm(input) * (1 + scale) + shift
+        n = (input - mean) / sqrt(variance + eps) * weight + bias
+        z = n * (1 + scale) + shift
         y = activation(z), or z * activation(gate)
 
-    `scale` and `shift` broadcast to the input, and `gate` has its shape. `weight` and `bias` may have more of its
-    trailing dimensions than `normalized_shape`, such as [heads, width]. With `dim`, that one dimension is normalised.
-    `out_dtype` overrides the result's dtype, even under autocast.
+    `input` is [..., *normalized_shape], and the mean and the biased variance are over those last dimensions. With
+    `dim` they are over that one. `weight` and `bias` are `normalized_shape`, or more of the input's trailing
+    dimensions, such as [heads, width]. `scale` and `shift` broadcast to the input. `gate` and the result have its
+    shape. `out_dtype` overrides the result's dtype, even under autocast.
+
+    Example:
+        >>> fusednorm.functional.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=0.0, activation="relu")
+        tensor([[0., 1.]])
     """
     op = "layer_norm"
     if dim is None and scale is None and shift is None and activation is None:
@@ -115,12 +122,18 @@ def rms_norm(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     gate: Tensor | None = None,
-    activation: str | None = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """As `torch.nn.functional.rms_norm`, scaling by `weight + weight_offset` (1 for Gemma).
+    """As `torch.nn.functional.rms_norm`. Shapes and the other keywords are those of `layer_norm`.
 
-    The other keywords are those of `layer_norm`.
+        n = input / sqrt(mean(input²) + eps) * (weight + weight_offset)
+
+    Gemma's `weight_offset` is 1. With no `eps`, it is torch's.
+
+    Example:
+        >>> fusednorm.functional.rms_norm(torch.tensor([[3.0, -3.0]]), (2,), torch.ones(2), weight_offset=1.0)
+        tensor([[ 2., -2.]])
     """
     op = "rms_norm"
     if dim is None and scale is None and shift is None and activation is None:
@@ -156,7 +169,16 @@ def add_layer_norm(
     *,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(layer_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion."""
+    """`(layer_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion.
+
+    `input`, `residual` and both results are [..., *normalized_shape]. The other arguments are those of `layer_norm`.
+
+    Example:
+        >>> branch, stream = torch.randn(4, 8), torch.randn(4, 8)
+        >>> y, total = fusednorm.functional.add_layer_norm(branch, stream, (8,))
+        >>> total.equal(branch + stream)
+        True
+    """
     checks.is_tensor("add_layer_norm", "residual", residual)
     options = ("add_layer_norm", _hashable(normalized_shape), eps, 0.0, out_dtype, NO_EXTRAS)
     y, total, _ = _row_norm(options, input, residual, weight, bias, None)
@@ -174,7 +196,16 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion."""
+    """`(rms_norm(total), total)` in one kernel, where `total = input + residual` by torch's promotion.
+
+    `input`, `residual` and both results are [..., *normalized_shape]. The other arguments are those of `rms_norm`.
+
+    Example:
+        >>> branch, stream = torch.randn(4, 8), torch.randn(4, 8)
+        >>> y, total = fusednorm.functional.add_rms_norm(branch, stream, (8,))
+        >>> total.equal(branch + stream)
+        True
+    """
     checks.is_tensor("add_rms_norm", "residual", residual)
     options = ("add_rms_norm", _hashable(normalized_shape), eps, weight_offset, out_dtype, NO_EXTRAS)
     y, total, _ = _row_norm(options, input, residual, weight, None, None)
@@ -192,11 +223,24 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: ActivationName | None = None,
     residual: Tensor | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """`activation(batch_norm(input) + residual)`; otherwise as torch's."""
+    """As `torch.nn.functional.batch_norm`, with a residual and an activation fused in.
+
+        y = activation((input - mean) / sqrt(variance + eps) * weight + bias + residual)
+
+    `input`, `residual` and the result are [N, C, ...], and the other tensors [C]. In training, the mean and the
+    biased variance are over all dimensions but C, and the running ones move towards the mean and the unbiased
+    variance by `momentum`. Otherwise the running ones are used.
+
+    Example:
+        >>> x = torch.tensor([[0.0], [2.0]])
+        >>> fusednorm.functional.batch_norm(x, None, None, training=True, activation="relu", residual=x)
+        tensor([[0.0000],
+                [3.0000]])
+    """
     options = (training, momentum, eps, activation, negative_slope, None)
     y, _ = _batch_norm(options, input, residual, weight, bias, running_mean, running_var, None)
     return y
@@ -210,10 +254,20 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """`activation(group_norm(input))`; otherwise as torch's."""
+    """As `torch.nn.functional.group_norm`, with an activation fused in.
+
+        y = activation((input - mean) / sqrt(variance + eps) * weight + bias)
+
+    `input` and the result are [N, C, ...], and `weight` and `bias` [C]. Each sample has a mean and a biased variance
+    for each of `num_groups` runs of channels.
+
+    Example:
+        >>> fusednorm.functional.group_norm(torch.tensor([[1.0, 3.0, 9.0, 5.0]]), 2, eps=0.0, activation="relu")
+        tensor([[0., 1., 1., 0.]])
+    """
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
     y, _ = _group_norm((num_groups, eps, activation, negative_slope), input, None, weight, bias)
     return y
@@ -230,10 +284,21 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
-    activation: str | None = None,
+    activation: ActivationName | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """`activation(instance_norm(input))`; otherwise as torch's."""
+    """As `torch.nn.functional.instance_norm`, with an activation fused in.
+
+        y = activation((input - mean) / sqrt(variance + eps) * weight + bias)
+
+    `input` and the result are [N, C, ...], and the other tensors [C]. Each channel of each sample has its own mean
+    and biased variance, unless `use_input_stats` is false and the running ones are used.
+
+    Example:
+        >>> x = torch.tensor([[[1.0, 3.0]]])
+        >>> fusednorm.functional.instance_norm(x, eps=0.0, activation="leaky_relu", negative_slope=0.5)
+        tensor([[[-0.5000,  1.0000]]])
+    """
     options = (use_input_stats, momentum, eps, activation, negative_slope)
     y, _ = _instance_norm(options, input, None, weight, bias, running_mean, running_var)
     return y

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import Activation
+from fusednorm.kernels.contracts import Activation, ActivationName
 from fusednorm.modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -44,12 +44,21 @@ def _can_fuse(x: object, residual: object) -> bool:
 
 
 class NormActivation(nn.Module):
-    """`activation(norm(input) + residual)`, fused when `norm` is fusednorm's. Only BatchNorm fuses a residual."""
+    """`activation(norm(input) + residual)`, fused when `norm` is fusednorm's. Only BatchNorm fuses a residual.
+
+    The residual is optional. It and the result have the input's shape.
+
+    Example:
+        >>> join = fusednorm.NormActivation(fusednorm.BatchNorm2d(3), "relu")
+        >>> y = join(torch.randn(4, 3, 8, 8), torch.randn(4, 3, 8, 8))
+    """
 
     __constants__ = ["negative_slope"]  # noqa: RUF012
     negative_slope = 0.01
 
-    def __init__(self, norm: nn.Module, activation: str | None = "relu", *, negative_slope: float = 0.01) -> None:
+    def __init__(
+        self, norm: nn.Module, activation: ActivationName | None = "relu", *, negative_slope: float = 0.01
+    ) -> None:
         checks.activation("NormActivation", activation, negative_slope)
         super().__init__()
         self.norm, self.activation, self.negative_slope = norm, activation, negative_slope
@@ -86,7 +95,13 @@ class NormActivation(nn.Module):
 
 
 class AddNorm(nn.Module):
-    """`(norm(total), total)` for `total = input + residual`, fused when `norm` is fusednorm's LayerNorm or RMSNorm."""
+    """`(norm(total), total)` for `total = input + residual`, fused when `norm` is fusednorm's LayerNorm or RMSNorm.
+
+    The residual is optional. It and both results have the input's shape.
+
+    Example:
+        >>> y, stream = fusednorm.AddNorm(fusednorm.LayerNorm(8))(torch.randn(4, 8), torch.randn(4, 8))
+    """
 
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()

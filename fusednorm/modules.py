@@ -71,7 +71,13 @@ class _RowNorm(Fused):
 
 
 class LayerNorm(_RowNorm, normalization.LayerNorm):
-    """`torch.nn.LayerNorm` on fused kernels. `out_dtype` sets the result's dtype, even under autocast."""
+    """`torch.nn.LayerNorm` on fused kernels. `out_dtype` sets the result's dtype, even under autocast.
+
+    The input and the result are [..., *normalized_shape]. `functional.layer_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.LayerNorm(8, out_dtype=torch.float32)(torch.randn(4, 8))
+    """
 
     __constants__ = [*normalization.LayerNorm.__constants__, "out_dtype"]  # noqa: RUF012
 
@@ -112,7 +118,13 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
 
 
 class RMSNorm(_RowNorm, normalization.RMSNorm):
-    """`torch.nn.RMSNorm` on fused kernels. It scales by `weight + weight_offset`, which starts as 1."""
+    """`torch.nn.RMSNorm` on fused kernels. It scales by `weight + weight_offset`, which starts as 1.
+
+    The input and the result are [..., *normalized_shape]. `functional.rms_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.RMSNorm(8, weight_offset=1.0)(torch.randn(4, 8))
+    """
 
     __constants__ = [*normalization.RMSNorm.__constants__, "out_dtype", "weight_offset"]  # noqa: RUF012
     weight_offset = 0.0
@@ -166,7 +178,13 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
 
 
 class GroupNorm(Fused, normalization.GroupNorm):
-    """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last."""
+    """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last.
+
+    The input and the result are [N, C, ...]. `functional.group_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.GroupNorm(2, 6)(torch.randn(4, 6, 8, 8))
+    """
 
     # Set by `convert`. On CUDA torch's result is contiguous, and the code after it may call `.view`.
     _contiguous_on_cuda = False
@@ -224,15 +242,33 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
 
 
 class InstanceNorm1d(FusedInstanceNorm, instancenorm.InstanceNorm1d):
-    """`torch.nn.InstanceNorm1d` on fused kernels."""
+    """`torch.nn.InstanceNorm1d` on fused kernels.
+
+    The input and the result are [N, C, L] or [C, L]. `functional.instance_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.InstanceNorm1d(3)(torch.randn(4, 3, 8))
+    """
 
 
 class InstanceNorm2d(FusedInstanceNorm, instancenorm.InstanceNorm2d):
-    """`torch.nn.InstanceNorm2d` on fused kernels."""
+    """`torch.nn.InstanceNorm2d` on fused kernels.
+
+    The input and the result are [N, C, H, W] or [C, H, W]. `functional.instance_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.InstanceNorm2d(3)(torch.randn(4, 3, 8, 8))
+    """
 
 
 class InstanceNorm3d(FusedInstanceNorm, instancenorm.InstanceNorm3d):
-    """`torch.nn.InstanceNorm3d` on fused kernels."""
+    """`torch.nn.InstanceNorm3d` on fused kernels.
+
+    The input and the result are [N, C, D, H, W] or [C, D, H, W]. `functional.instance_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.InstanceNorm3d(3)(torch.randn(4, 3, 8, 8, 8))
+    """
 
 
 def run_batch_norm(
@@ -271,19 +307,43 @@ class FusedBatchNorm(Fused, compat.BatchNormBase):
 
 
 class BatchNorm1d(FusedBatchNorm, batchnorm.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` on fused kernels."""
+    """`torch.nn.BatchNorm1d` on fused kernels.
+
+    The input and the result are [N, C, L] or [N, C]. `functional.batch_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.BatchNorm1d(3)(torch.randn(4, 3, 8))
+    """
 
 
 class BatchNorm2d(FusedBatchNorm, batchnorm.BatchNorm2d):
-    """`torch.nn.BatchNorm2d` on fused kernels."""
+    """`torch.nn.BatchNorm2d` on fused kernels.
+
+    The input and the result are [N, C, H, W]. `functional.batch_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.BatchNorm2d(3)(torch.randn(4, 3, 8, 8))
+    """
 
 
 class BatchNorm3d(FusedBatchNorm, batchnorm.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` on fused kernels."""
+    """`torch.nn.BatchNorm3d` on fused kernels.
+
+    The input and the result are [N, C, D, H, W]. `functional.batch_norm` has the formula.
+
+    Example:
+        >>> y = fusednorm.BatchNorm3d(3)(torch.randn(4, 3, 8, 8, 8))
+    """
 
 
 class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
-    """`torch.nn.SyncBatchNorm` on fused kernels, for gloo and CPU tensors as well as NCCL."""
+    """`torch.nn.SyncBatchNorm` on fused kernels, for gloo and CPU tensors as well as NCCL.
+
+    The input and the result are [N, C, ...]. The formula is that of `functional.batch_norm`, over all ranks' batches.
+
+    Example:
+        >>> model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(torch.nn.Sequential(torch.nn.BatchNorm2d(3)))
+    """
 
     _local_forward = compat.renamed(compat.BatchNormBase.forward, "_local_forward")
 

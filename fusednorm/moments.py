@@ -64,7 +64,17 @@ def var_mean(
     correction: float | None = None,
     **aliases: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The variance and the mean over `dim`, as `torch.var_mean`. `correction` is 1 unless given."""
+    """The variance and the mean over `dim`, as `torch.var_mean`, in one pass.
+
+        mean = sum(input) / n        variance = sum((input - mean)²) / (n - correction)
+
+    `correction` is 1 unless given, and no `dim` means all. The results have the input's shape without `dim` or, with
+    `keepdim`, with 1 there.
+
+    Example:
+        >>> fusednorm.var_mean(torch.tensor([[1.0, 3.0, 5.0]]), 1)
+        (tensor([4.]), tensor([3.]))
+    """
     return _spread_and_mean("var_mean", input, dim, unbiased, keepdim, correction, aliases)
 
 
@@ -78,7 +88,12 @@ def std_mean(
     correction: float | None = None,
     **aliases: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The standard deviation and the mean over `dim`, as `torch.std_mean`."""
+    """`(sqrt(variance), mean)` over `dim`, as `torch.std_mean`. The formula and shapes are those of `var_mean`.
+
+    Example:
+        >>> fusednorm.std_mean(torch.tensor([[1.0, 3.0, 5.0]]), 1)
+        (tensor([2.]), tensor([3.]))
+    """
     return _spread_and_mean("std_mean", input, dim, unbiased, keepdim, correction, aliases)
 
 
@@ -93,7 +108,12 @@ def var(
     out: Tensor | None = None,
     **aliases: Any,
 ) -> Tensor:
-    """The variance over `dim`, as `torch.var`."""
+    """`sum((input - mean)²) / (n - correction)` over `dim`, as `torch.var`. Shapes are those of `var_mean`.
+
+    Example:
+        >>> fusednorm.var(torch.tensor([[1.0, 3.0, 5.0]]), 1, keepdim=True)
+        tensor([[4.]])
+    """
     spread, _ = _spread_and_mean("var", input, dim, unbiased, keepdim, correction, aliases)
     return _into("var", out, spread)
 
@@ -109,7 +129,12 @@ def std(
     out: Tensor | None = None,
     **aliases: Any,
 ) -> Tensor:
-    """The standard deviation over `dim`, as `torch.std`."""
+    """`sqrt(variance)` over `dim`, as `torch.std`. The formula and shapes are those of `var_mean`.
+
+    Example:
+        >>> fusednorm.std(torch.tensor([[1.0, 3.0, 5.0]]))
+        tensor(2.)
+    """
     spread, _ = _spread_and_mean("std", input, dim, unbiased, keepdim, correction, aliases)
     return _into("std", out, spread)
 

@@ -14,14 +14,15 @@ or NaN mean.
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
 
 from fusednorm.kernels.layout import ChannelView, RowView
 
-ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid")
+ActivationName = Literal["relu", "silu", "gelu", "gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid"]
+ACTIVATIONS = (None, *get_args(ActivationName))
 STATE_PLANES = 5
 COUNT, HI, LO, M2, SCALE = range(STATE_PLANES)
 # A scale is 1 unless the squares left float32's range. These two bring any finite deviations back into it.

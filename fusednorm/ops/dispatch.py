@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from fusednorm import compat, kernels
 
-BACKENDS = ("auto", "triton", "cpu", "reference", "torch")
+BackendName = Literal["auto", "triton", "cpu", "reference", "torch"]
+BACKENDS = get_args(BackendName)
 VARIABLE = "FUSEDNORM_BACKEND"
 _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 _COMPILERS = {"cpu": "numba", "triton": "triton"}
@@ -55,8 +56,13 @@ def _checked(name: str, source: str) -> str:
 
 
 @contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Force a back end ("auto", "triton", "cpu", "reference" or "torch") for this thread's forward calls."""
+def use_backend(name: BackendName) -> Iterator[None]:
+    """Force a back end for this thread's forward calls. Backward uses the one that its forward did.
+
+    Example:
+        >>> with fusednorm.use_backend("torch"):
+        ...     y = fusednorm.LayerNorm(8)(torch.randn(4, 8))
+    """
     previous, choice.name = choice.name, _checked(name, "the back end")
     try:
         yield
