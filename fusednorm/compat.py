@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType, NoneType, SimpleNamespace
@@ -11,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import guards
+from torch._C._dynamo import eval_frame, guards
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
@@ -121,6 +123,13 @@ def allocator_like(example: Tensor | None) -> Callable[[], Tensor | None]:
 def constant_under_compile(function: Callable[P, T]) -> Callable[P, T]:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     cast(Any, function)._dynamo_marked_constant = True
+    return function
+
+
+def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compiler.disable` for a callback, without importing Dynamo and at no cost for each call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -346,6 +355,12 @@ def current_compilation() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output.compiler_fn
+
+
+def is_under_a_skipped_forward() -> bool:
+    """Whether Dynamo gave up on a module, and is now compiling one of the pieces that it calls."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return "forward" in itertools.takewhile("compile_wrapper".__ne__, names)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -100,6 +100,7 @@ def _derivation(base: Tensor) -> tuple[Output, list[Step]] | None:
 
 
 class _Packer(Outputs):
+    @compat.never_compiled  # operators that run between two graphs call it while Dynamo is watching
     def __call__(self, tensor: Tensor) -> _Kept | _Dropped:
         if type(tensor) is Tensor and tensor.grad_fn is not None and self.living:
             base = compat.base_of(tensor)
@@ -107,6 +108,11 @@ class _Packer(Outputs):
             if found and tensor.dtype == base.dtype and compat.is_plain_view(tensor, base):
                 return _Dropped(tensor, base, *found)
         return _Kept(tensor)
+
+
+@compat.never_compiled
+def _unpack(packed: _Kept | _Dropped) -> Tensor:
+    return packed.unpack()
 
 
 @compat.constant_under_compile
@@ -136,7 +142,7 @@ def recompute_norms() -> Iterator[None]:
     else:
         packer = _Packer()
         try:
-            with torch.autograd.graph.saved_tensors_hooks(packer, lambda packed: packed.unpack()):
+            with torch.autograd.graph.saved_tensors_hooks(packer, _unpack):
                 yield
         finally:
             packer.living.clear()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -231,13 +232,28 @@ def test_it_warns_only_if_the_whole_model_has_no_norm(cpu, recwarn):
         torch._dynamo.graph_break()
         return last(x)
 
+    class Stem(nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    class Skipped(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x)
+                torch._dynamo.graph_break()  # in a loop, this makes Dynamo skip the frame
+            return x
+
     for function, steps, warns in (
+        (Skipped(Stem(), fusednorm.LayerNorm(6)), 2, False),
+        (Skipped(Stem()), 2, True),
+        (Stem(), 1, True),
         (lambda x: x.cos(), 1, True),
         (lambda x: broken(x, torch.cos), 2, True),
         (lambda x: broken(x, lambda x: F.layer_norm(x, (6,))), 2, False),
     ):
         torch.compiler.reset()
         recwarn.clear()
+        warnings.simplefilter("always")
         compiled = fused(function)
         for _ in range(steps):
             compiled(randn(2, 6))

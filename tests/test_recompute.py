@@ -48,6 +48,8 @@ def test_an_output_is_dropped_and_rebuilt_to_the_bit(backend, name):
         y = as_tuple(CASES[name].fused(*inputs))[0]
         z, memory = y.sin(), storage_of(y)
         del y
+        if backend == "triton" and helpers.DEVICE == "cpu":
+            gc.collect()  # the interpreter's closures hold a launch's arguments in a cycle
         is_alive.append(memory() is not None)
         return z
 
@@ -203,3 +205,16 @@ def test_it_does_nothing_under_inductor(cpu):
     assert assert_same_bits(function, [randn(3, 6)]) == 0
     with pytest.warns(UserWarning, match="around the compiled call"):
         torch.compile(inside(torch.sin), backend="eager", fullgraph=True)(randn(3, 6))
+
+
+def test_dynamo_does_not_compile_the_hooks_of_code_that_it_skips(cpu):
+    @torch.compiler.disable(recursive=False)
+    def step(y):
+        return torch.autograd.grad(y.sin().sum(), y)
+
+    torch.compiler.reset()
+    x, graphs = randn(3, 6).requires_grad_(), []
+    with primitive_calls() as calls, recompute_norms():
+        y = fn.layer_norm(x, (6,))
+        torch.compile(lambda y: step(y), backend=lambda graph, _: graphs.append(graph) or graph)(y)
+    assert not graphs and calls.count("rows_forward") == 2

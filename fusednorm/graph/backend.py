@@ -95,7 +95,7 @@ def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callabl
     _found[compilation] = _found.get(compilation, 0) + fused.total()
     if fused or not is_first:
         return module.forward
-    if module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
+    if compat.is_under_a_skipped_forward() or module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
         return _warning_when_run_again(module.forward, compilation)
     warnings.warn(_NOTHING_FOUND, stacklevel=2)
     return module.forward
