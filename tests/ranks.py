@@ -142,10 +142,23 @@ def fsdp2_with_bfloat16_parameters():
         assert_near(got.grad.full_tensor(), want.grad, 5e-2)
 
 
+class Block(nn.Sequential):
+    def forward(self, x):
+        """Under DDP and FSDP2, Dynamo starts no graph in a forward of torch.nn's own."""
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class Net(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x))
+
+
 def small_model():
     torch.manual_seed(0)
     layers = [nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.SiLU(), nn.Linear(6, 6), nn.LayerNorm(6), nn.GELU()]
-    return nn.Sequential(nn.Sequential(*layers), nn.Linear(6, 2)).to(helpers.DEVICE)
+    return Net(Block(*layers), nn.Linear(6, 2)).to(helpers.DEVICE)
 
 
 @check
@@ -154,7 +167,8 @@ def fusing_and_recomputing_under_ddp_repeat_no_collective():
     whole, x = small_model(), randn(8, 5)
     model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
     compiled = fused(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4))
-    with logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
+    small_buckets = mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 16)  # Dynamo cuts its graph at each
+    with small_buckets, logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
         compiled(mine(x, 4)).sin().mean().backward()
     assert list(said["fused"]) == ["silu(batch_norm(x))", "gelu(layer_norm(x) * weight + bias)"]
     assert (calls.count("merge"), calls.count("channels_forward"), calls.count("rows_forward")) == (1, 2, 2)
@@ -173,7 +187,6 @@ def fusing_and_recomputing_under_fsdp2():
     model = copy.deepcopy(whole)
     for unit in model[0], model:
         fully_shard(unit, mesh=mesh)
-    model[0].compile(backend="fusednorm")
     with logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
         fused(model)(mine(x, 4)).sin().mean().backward()
     assert said["fused"].total() == 2 and (calls.count("channels_forward"), calls.count("rows_forward")) == (2, 2)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from commands import SHORT, call, log, needs_extra, run, weights
-from fusing import logged
 from helpers import on_kernels
 
 pytestmark = needs_extra
@@ -49,9 +48,9 @@ def test_a_users_model_trains_alike_with_each_one_liner(cpu, tmp_path, capsys):
 
 
 def test_a_built_in_model_can_take_the_one_liners_in_place_of_its_fusions(cpu, tmp_path, capsys):
-    with logged() as said:
-        run("train", tmp_path, *BRIEF, "model=mlp", "norm=fused", "one_liners=[backend]")
-    assert "relu(batch_norm(x))" in said["fused"] and "hand-placed" not in capsys.readouterr().out
+    run("train", tmp_path, *BRIEF, "model=mlp", "norm=fused", "one_liners=[backend]", "hydra.verbose=fusednorm")
+    printed = capsys.readouterr().out
+    assert "× relu(batch_norm(x))" in printed and "hand-placed" not in printed
 
 
 @pytest.mark.parametrize(("library", "name"), [("timm", "test_resnet"), ("torchvision", "shufflenet_v2_x0_5")])
