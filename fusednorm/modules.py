@@ -28,6 +28,10 @@ def is_stock(forward: Any) -> bool:
     return getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
 
 
+def _keywords(activation: Activation) -> dict[str, Any]:
+    return {"activation": activation.name, "negative_slope": activation.negative_slope}
+
+
 class Fused(nn.Module):
     """What all these classes share."""
 
@@ -107,10 +111,8 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
-        (name, slope), shape, dtype = activation, self.normalized_shape, self.out_dtype
-        return functional.layer_norm(
-            x, shape, self.weight, self.bias, self.eps, out_dtype=dtype, activation=name, negative_slope=slope
-        )
+        shape, keywords = self.normalized_shape, _keywords(activation)
+        return functional.layer_norm(x, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype, **keywords)
 
     def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         shape = self.normalized_shape
@@ -160,17 +162,8 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
-        (name, slope), shape, offset, dtype = activation, self.normalized_shape, self.weight_offset, self.out_dtype
-        return functional.rms_norm(
-            x,
-            shape,
-            self.weight,
-            self.eps,
-            weight_offset=offset,
-            out_dtype=dtype,
-            activation=name,
-            negative_slope=slope,
-        )
+        keywords = {"weight_offset": self.weight_offset, "out_dtype": self.out_dtype} | _keywords(activation)
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps, **keywords)
 
     def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         shape, offset, dtype = self.normalized_shape, self.weight_offset, self.out_dtype
@@ -199,10 +192,7 @@ class GroupNorm(Fused, normalization.GroupNorm):
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
         if self._contiguous_on_cuda and isinstance(x, Tensor) and x.is_cuda:
             x = x.contiguous()
-        name, slope = activation
-        return functional.group_norm(
-            x, self.num_groups, self.weight, self.bias, self.eps, activation=name, negative_slope=slope
-        )
+        return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, **_keywords(activation))
 
 
 class FusedInstanceNorm(Fused, compat.InstanceNormBase):
@@ -232,8 +222,7 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
             self.training or not self.track_running_stats,
             self.momentum or 0.0,
             self.eps,
-            activation=activation.name,
-            negative_slope=activation.negative_slope,
+            **_keywords(activation),
         )
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
