@@ -83,7 +83,8 @@ class Experiment:
 
     def compile(self, model: nn.Module, norm: str) -> None:
         if self.settings.compile or self.uses("backend", norm):
-            model.compile(backend="inductor" if self.settings.compile else "fusednorm")
+            # On torch 2.11, model.compile() does nothing to a Sequential.
+            model.forward = torch.compile(model.forward, backend="inductor" if self.settings.compile else "fusednorm")
 
     def logits(self, model: nn.Module, norm: str, x: Tensor) -> Tensor:
         with fusednorm.recompute_norms() if self.uses("recompute", norm) else nullcontext():
