@@ -363,6 +363,11 @@ def is_under_a_skipped_forward() -> bool:
     return "forward" in itertools.takewhile("compile_wrapper".__ne__, names)
 
 
+def is_computed_in_the_graph(tensor: Tensor) -> bool:
+    """Of a traced tensor that needs a gradient. AOTAutograd gives a graph's inputs a node that only raises."""
+    return tensor.grad_fn is not None and type(tensor.grad_fn).__name__ != "Error"
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 

@@ -33,7 +33,7 @@ def fresh_dynamo():
 
 @pytest.fixture
 def as_on_a_gpu(cpu, monkeypatch):
-    monkeypatch.setattr(dispatch, "_compiler_is_better", lambda op, x: "a test chose it")
+    monkeypatch.setattr(dispatch, "_compiler_is_better", lambda *_: "a test chose it")
 
 
 def assert_inlined_and_accurate(fused, exact, inputs, backend):
@@ -137,3 +137,17 @@ def test_freezing_folds_a_batch_norm_into_its_convolution(cpu):
     with torch.no_grad(), torch._inductor.config.patch(freezing=True, fx_graph_cache=False):
         assert_near(torch.compile(fusednorm.convert(model))(x), want, 1e-5)
     assert counters["inductor"]["binary_folding"] == 4, "the mean, rstd, the weight and the bias"
+
+
+@pytest.mark.parametrize(
+    ("before", "activation", "is_inlined"), [(torch.sin, None, True), (torch.sin, "relu", False), (None, None, False)]
+)
+def test_a_bare_batch_norm_inside_a_model_is_inlined(cpu, before, activation, is_inlined):
+    def function(x):
+        return fn.batch_norm(before(x) if before else x, None, None, training=True, activation=activation)
+
+    x = randn(4, 3, 5).requires_grad_()
+    with primitive_calls() as calls:
+        y = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
+    assert calls == ([] if is_inlined else ["channels_forward"])
+    assert_near(y, function(x), 2e-6)

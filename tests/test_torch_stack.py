@@ -51,7 +51,8 @@ def test_inductor_runs_the_kernels_in_one_graph(backend, dynamic, momentum):
 def test_inductor_puts_no_transpose_around_a_batch_norm(cpu):
     """It runs convolutions channels_last, whatever the layout of the model's input."""
     torch.manual_seed(0)
-    layers = [nn.Conv2d(4, 16, 3), nn.BatchNorm2d(16), nn.Conv2d(16, 16, 3), nn.GroupNorm(2, 16), nn.Conv2d(16, 4, 3)]
+    batch_norm = fusednorm.NormActivation(nn.BatchNorm2d(16), "silu")
+    layers = [nn.Conv2d(4, 16, 3), batch_norm, nn.Conv2d(16, 16, 3), nn.GroupNorm(2, 16), nn.Conv2d(16, 4, 3)]
     twin, x = nn.Sequential(*layers), randn(2, 4, 9, 9)
     model, layouts, bind = fusednorm.convert(copy.deepcopy(twin)), [], channels.norm_view
     with (
@@ -63,7 +64,7 @@ def test_inductor_puts_no_transpose_around_a_batch_norm(cpu):
             module(x).sin().sum().backward()
     assert [strides[1] for strides in layouts] == [1] * 4, "each pass should get the convolution's channels_last"
     assert_near(model[0].weight.grad, twin[0].weight.grad, 1e-4)
-    assert_near(model[1].running_var, twin[1].running_var, 1e-5)
+    assert_near(model[1].norm.running_var, twin[1].norm.running_var, 1e-5)
 
 
 def test_a_compiled_function_follows_a_change_of_back_end(cpu):

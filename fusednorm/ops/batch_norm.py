@@ -93,7 +93,8 @@ def _plan(
     given = ChannelOperands(
         x, residual, weight, bias, running_mean, running_var, num_batches_tracked if cumulative else None
     )
-    path, backend, _ = dispatch.route(OP, *given, collective=ranks is not None, pointwise=not training)
+    bare = activation.name is None and residual is None
+    path, backend, _ = dispatch.route(OP, *given, collective=ranks is not None, pointwise=not training, bare=bare)
     if path is Path.TORCH and (ranks is None or x.is_meta):
         return _counting(_by_torch(options, activation), cumulative)
     if x.dim() < 2:

@@ -124,11 +124,13 @@ def may_run_kernels(x: Tensor, tensors: Sequence[Tensor]) -> bool:
     return not (compat.is_exporting() or _foreign(tensors)) and choose(x.device)[0] in _COMPILERS
 
 
-def _compiler_is_better(op: str, x: Tensor) -> str | None:
+def _compiler_is_better(op: str, x: Tensor, bare: bool) -> str | None:
     if x.is_cuda:
         return "on a GPU a custom op would add passes over memory"
     if op.endswith("rms_norm"):
         return "the compiler's own RMSNorm is faster"
+    if bare and compat.is_computed_in_the_graph(x):
+        return "it is inside a model, and the activation after it would store a mask in a slow pass of its own"
     if op.endswith("layer_norm") and compat.depends_on_data(x.shape):
         return "the number of rows depends on data"
     return None
@@ -176,16 +178,16 @@ def _logged(op: str, x: Tensor, chosen: Route) -> Route:
 
 def route(
     op: str, x: Tensor, *others: Tensor | None,
-    collective: bool = False, takes_complex: bool = False, pointwise: bool = False,
+    collective: bool = False, takes_complex: bool = False, pointwise: bool = False, bare: bool = False,
 ) -> Route:  # fmt: skip
     """In a `collective` call, a rank whose input is empty must still do what the other ranks do.
 
-    A `pointwise` one takes no statistics.
+    A `pointwise` one takes no statistics. A `bare` one is a BatchNorm with no activation or residual of its own.
     """
     tensors = [x, *(tensor for tensor in others if tensor is not None)]
     chosen = _forward_route(x, tensors, collective, takes_complex)
     if chosen.path is Path.CUSTOM_OP and choice.in_graph and type(x) in compat.TRACED_TENSORS and not collective:
-        reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x)
+        reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x, bare)
         chosen = chosen if reason is None else Route(Path.INLINED, chosen.backend, reason)
     return _logged(op, x, chosen)
 
