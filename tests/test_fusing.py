@@ -270,6 +270,6 @@ def test_it_is_found_with_no_import():
     program = """
 import torch
 model = torch.compile(torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.ReLU()), backend="fusednorm")
-print(model(torch.ones(2, 4)).grad_fn.name())
+print(type(model(torch.ones(2, 4)).grad_fn).__name__)
 """
     assert run_python("-c", program).stdout == "FusedRowNormBackward\n"

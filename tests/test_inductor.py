@@ -83,7 +83,7 @@ def test_inductors_code_keeps_the_accuracy_and_the_range(as_on_a_gpu):
 @pytest.mark.parametrize(("scale", "eps", "dtype"), [(1e-30, 0.0, F32), (1e30, 1e-5, BF16)], ids=str)
 def test_inlined_rows_keep_the_range(as_on_a_gpu, scale, eps, dtype):
     assert_inlined_and_accurate(
-        lambda x: (fn.layer_norm(x, (50,), eps=eps), fn.rms_norm(x * 1, (50,), eps=eps))[dtype is BF16],
+        lambda x: (fn.rms_norm if dtype is BF16 else fn.layer_norm)(x, (50,), eps=eps),
         lambda x: exact_row_norm(x, eps=eps, center=dtype is F32),
         [randn(3, 50, scale=scale, dtype=dtype)],
         "aot_eager",
