@@ -41,7 +41,8 @@ def _channel_pivot(x: Tensor, dims: Dims) -> Tensor:
 
 def _measure(x: Tensor, pivot: Tensor | None, dims: Dims, eps: float, scales: bool) -> tuple[Any, Tensor, Tensor]:
     """The mean's distance from the pivot, the variance and rstd. With no pivot, x is not centred."""
-    d = x if pivot is None else x - pivot
+    # The pivot comes first: Inductor fuses the next sweep into this one only if its last read of x is the whole one.
+    d = x if pivot is None else -pivot + x
     variance, shift = ((d * d).mean(dims, True), None) if pivot is None else torch.var_mean(d, dims, False, True)
     rstd = (variance + eps).rsqrt()
     # No branch on values is possible, so the scaled sums are always taken, in the same sweep.
@@ -80,20 +81,21 @@ class _Affine(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, hi, lo, rstd = ctx.saved_tensors
         xhat, gain = _standardized(x, hi, lo, rstd), 1.0 if weight is None else weight
-        # Where the parameters do not vary, one pair of sums serves them and dx.
         shapes = [shape for shape in ctx.shapes if shape is not None]
         shared = tuple(d for d in ctx.dims if all(len(shape) < -d or shape[d] == 1 for shape in shapes))
+        g, count = dy * gain, _count(x, ctx.dims)
         products, total = _summed(dy * xhat, shared), _summed(dy, shared)
-
-        def average(sums: Tensor) -> Tensor:
-            return _summed(sums * gain, tuple(d for d in ctx.dims if d not in shared)) / _count(x, ctx.dims)
-
-        dx = dy * gain - xhat * average(products)
+        if shared:  # the parameters do not vary there, so one pair of sums serves them and dx
+            others = tuple(d for d in ctx.dims if d not in shared)
+            slope, constant = _summed(products * gain, others), _summed(total * gain, others)
+        else:  # given a second use, Inductor would store `dy * xhat` in float32
+            slope, constant = _summed(g * xhat, ctx.dims), _summed(g, ctx.dims)
+        dx = g - xhat * (slope / count)
         dweight, dbias = (
             None if shape is None else sums.sum_to_size(shape)
             for sums, shape in zip((products, total), ctx.shapes, strict=True)
         )
-        return (dx if hi is None else dx - average(total)) * rstd, dweight, dbias, None, None, None, None
+        return (dx if hi is None else dx - constant / count) * rstd, dweight, dbias, None, None, None, None
 
 
 def _normalized(
