@@ -25,6 +25,10 @@ def _check_version(tensor: Tensor, version: int, description: str) -> None:
         )
 
 
+def _current_stream(device: torch.device) -> torch.Stream | None:
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+
+
 class _Kept:
     __slots__ = ("tensor", "version")
 
@@ -49,21 +53,23 @@ class _Dropped:
         # It goes on sharing the tensor's count of changes, but not its memory.
         self.witness, (self.version,) = tensor.detach(), compat.versions([tensor])
         self.witness.data = tensor.new_empty(0)
-        self.ready: Tensor | None = None
+        self.ready: tuple[Tensor, torch.Stream | None] | None = None
         output.readers.add(self)
 
     def _rebuilt(self) -> Tensor:
-        """Once for all its readers, of which the last one frees it."""
+        """Once for all its readers on a stream, of which the last one frees it."""
         output = self.output
         for tensor, version in zip(output.saved, output.versions, strict=True):
             _check_version(tensor, version, f"a norm's input {list(tensor.shape)}")
-        if (y := self.ready) is None:
-            y = output.run(*output.operands)
+        stream, ready = _current_stream(output.saved[0].device), self.ready
+        # A reader on another stream would have to wait for that copy, and keep its memory from being used again.
+        if ready is None or ready[1] != stream:
+            ready = output.run(*output.operands), stream
             for reader in output.readers:
-                reader.ready = y
+                reader.ready = ready
         self.ready = None
         output.readers.discard(self)
-        return y
+        return ready[0]
 
     def unpack(self) -> Tensor:
         _check_version(self.witness, self.version, f"a norm's output {list(self.view[0])}")

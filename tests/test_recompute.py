@@ -218,3 +218,13 @@ def test_dynamo_does_not_compile_the_hooks_of_code_that_it_skips(cpu):
         y = fn.layer_norm(x, (6,))
         torch.compile(lambda y: step(y), backend=lambda graph, _: graphs.append(graph) or graph)(y)
     assert not graphs and calls.count("rows_forward") == 2
+
+
+def test_readers_on_two_streams_do_not_share_a_rebuilt_output(cpu, monkeypatch):
+    def three_readers(x):
+        y = fn.layer_norm(x, (5,))
+        return y.sin() + y.cos() + y.square()
+
+    streams = iter(["side", "side", "main"])
+    monkeypatch.setattr("fusednorm.recompute._current_stream", lambda device: next(streams))
+    assert assert_same_bits(three_readers, [randn(3, 5)]) == 2
