@@ -6,18 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 import hydra
-import torch
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from fusednorm.ops import dispatch
 
+from .records import own_device
 from .settings import UsageError
 
 
 def backend_for(on_gpu: bool) -> str:
     try:
-        backend, _ = dispatch.choose(torch.empty(0, device="cuda" if on_gpu else "cpu").device)
+        backend, _ = dispatch.choose(own_device(on_gpu))
         return backend
     except (RuntimeError, ValueError) as error:
         raise UsageError(str(error)) from None

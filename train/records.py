@@ -15,6 +15,12 @@ from fusednorm.kernels.pages import asks_for_huge_pages
 RESULTS_FORMAT = 1
 
 
+def own_device(on_gpu: bool) -> torch.device:
+    """That of this rank. Touching another's card would open a context there, which takes its memory."""
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    return torch.device("cuda", rank % torch.cuda.device_count()) if on_gpu else torch.device("cpu")
+
+
 def environment(on_gpu: bool) -> dict[str, Any]:
     versions = {
         "python": platform.python_version(),
@@ -26,7 +32,7 @@ def environment(on_gpu: bool) -> dict[str, Any]:
             versions.setdefault(package, distribution.version)
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     hardware = {
-        "device": torch.cuda.get_device_name() if on_gpu else cpu,
+        "device": torch.cuda.get_device_name(own_device(on_gpu)) if on_gpu else cpu,
         "cpu": cpu,
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
