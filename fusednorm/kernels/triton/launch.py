@@ -1,7 +1,6 @@
 """Builds a Triton kernel once for each mix of dtypes and constants, and then calls its own launcher directly."""
 
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from itertools import count
 from math import gcd
@@ -14,13 +13,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime.jit import MockTensor
 
+from fusednorm.kernels import forks
 from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.layout import picker, picking
 from fusednorm.kernels.triton import occupancy
 
-# Triton's interpreter keeps the running program in global state.
-_interpreter_lock = threading.Lock()
 _data_ptr = Tensor.data_ptr
+# The devices on which the probe has seen a direct launch compute the right value.
+direct_devices: set[int] = set()
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -77,7 +77,8 @@ class Build:
 
     def _compile(self, tensors: Sequence[Any]) -> Any:
         numbers = [0] * len(self.launcher.numbers)
-        with torch.cuda.device(self.device):
+        # Triton marks a kernel as ready before it has loaded it, so no other thread may look until then.
+        with forks.compiling, torch.cuda.device(self.device):
             compiled = self.launcher.function.run(
                 *tensors, *numbers, *self.constants, num_warps=self.warps, grid=(1,), warmup=True
             )
@@ -88,30 +89,35 @@ class Build:
         key = tuple([pointer % 16 == 0 for pointer in pointers])
         return _entry(self.misaligned.get(key) or self.misaligned.setdefault(key, self._compile(tensors)))
 
-    def bind(self, programs: int, **numbers: float) -> Launch:
+    def bind(self, programs: int, directly: bool = False, /, **numbers: float) -> Launch:
         """The launch takes the kernel's tensors in order. Their device must be the current one."""
         function, warps = self.launcher.function, self.warps
         scalars = (*[numbers[name] for name in self.launcher.numbers], *self.constants)
 
         def through_triton(*tensors: Tensor | None) -> None:
-            function[(programs,)](*tensors, *scalars, num_warps=warps)
+            with forks.compiling:  # this too may build, and the interpreter keeps its program in global state
+                function[(programs,)](*tensors, *scalars, num_warps=warps)
 
         def interpreted(*tensors: Tensor | None) -> None:
-            with _interpreter_lock, np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):
                 through_triton(*tensors)
 
         if not programs:
             return lambda *_: None
         if self.launcher.interpreted:
             return interpreted
-        if torch.version.hip is not None:  # AMD builds also depend on the size of each tensor's storage
-            return through_triton
+        if directly or self.device in direct_devices:
+            return self._direct_launch(programs, scalars, through_triton)
+        return through_triton
+
+    def _direct_launch(self, programs: int, scalars: tuple[Any, ...], through_triton: Launch) -> Launch:
+        """It skips Triton's binding of arguments, which takes longer than a small kernel runs."""
         aligned, device, runtime = _entry(self.compiled), self.device, triton.knobs.runtime
         current_stream = triton.runtime.driver.active.get_current_stream
 
         present, spread = self.present, self.spread
 
-        def directly(*tensors: Tensor | None) -> None:
+        def launch(*tensors: Tensor | None) -> None:
             hook = runtime.launch_enter_hook
             if getattr(hook, "calls", hook):  # a profiler of Triton's is listening
                 return through_triton(*tensors)
@@ -122,4 +128,4 @@ class Build:
                 programs, 1, 1, current_stream(device), handle, metadata, None, None, None, *spread(pointers), *scalars
             )
 
-        return directly
+        return launch

@@ -1,29 +1,34 @@
 """Finds out whether Triton can build and launch on a GPU, before a norm depends on it."""
 
+import logging
+import math
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
 import triton.language as tl
 
-from fusednorm import compat
-from fusednorm.kernels.triton.launch import Build, Launcher, kernel
+from fusednorm.kernels.triton.launch import Build, Launcher, direct_devices, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.welford import root, row_sum
 
+_COUNT, _SHIFT, _FACTOR = 200, 56.0, 3
+logger = logging.getLogger("fusednorm")
+
 
 @kernel
-def probe_kernel(x: tl.tensor, count: tl.int64, shift: tl.float64) -> None:
-    """Has the instructions that old cards lack. With a count of 0 it touches no memory."""
+def probe_kernel(
+    x: tl.tensor, absent: tl.tensor, y: tl.tensor, count: tl.int64, shift: tl.float64, FACTOR: tl.constexpr
+) -> None:
+    """Has every kind of argument, and the instructions that old cards lack."""
     at = tl.arange(0, 256)[None, :]
     value = load(x + at, at < count, tl.float32)
-    store(x + at, value + root(row_sum(value) + tl.full((), shift, tl.float32)), at < count)
+    store(y + at, value * FACTOR + root(row_sum(value) + tl.full((), shift, tl.float32)), at < count)
 
 
 _probe = Launcher(probe_kernel)
-with compat.real_tensors():  # this module may first be imported while a model is being traced
-    _NOTHING = torch.empty(0, dtype=torch.bfloat16, device="cpu")
 
 
 def _has_c_compiler() -> bool:
@@ -32,14 +37,37 @@ def _has_c_compiler() -> bool:
     return triton.knobs.build.impl is not None or any(map(shutil.which, names))
 
 
-def build_obstacle(index: int) -> str | None:
+def _check_a_launch(build: Build, device: torch.device, directly: bool) -> None:
+    x = torch.ones(256, dtype=torch.bfloat16, device=device)
+    y = torch.zeros_like(x)
+    with torch.cuda.device(build.device):
+        build.bind(1, directly, count=_COUNT, shift=_SHIFT)(x, None, y)
+    if y.tolist() != [_FACTOR + math.sqrt(_COUNT + _SHIFT)] * _COUNT + [0] * (len(y) - _COUNT):
+        raise ArithmeticError("a test kernel computed a wrong value")
+
+
+def _choose_the_launcher(build: Build, device: torch.device) -> None:
+    """The direct launch relies on Triton's internals, so it is used only once it has been seen to work."""
+    if torch.version.hip is None:  # AMD builds also depend on the size of each tensor's storage
+        try:
+            _check_a_launch(build, device, directly=True)
+            return direct_devices.add(build.device)
+        except Exception as error:
+            logger.warning("fusednorm uses the slower, public launch of Triton %s: %r", triton.__version__, error)
+    _check_a_launch(build, device, directly=False)
+
+
+def build_obstacle(device: torch.device, is_capturing: bool) -> str | None:
     if not _has_c_compiler():
         return "Triton needs a C compiler, and finds none; install gcc or clang, or set CC"
     try:
-        build = Build(_probe, index, 4, (torch.bfloat16,), ())
-        if torch.version.hip is None:
-            with torch.cuda.device(index):
-                build.bind(1, count=0, shift=0.0)(_NOTHING)
+        build = Build(
+            _probe, -1 if device.index is None else device.index, 4, (torch.bfloat16, None, torch.bfloat16), (_FACTOR,)
+        )
+        if not is_capturing:  # reading a value back would end the capture of a CUDA graph
+            # A new thread has none of the caller's modes, such as fake tensors or torch.func.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(_choose_the_launcher, build, device).result()
     except Exception as error:  # the compiler, ptxas and the driver each raise their own kinds
         cause = " ".join(str(error).split())[-300:]
         return f"Triton {triton.__version__} cannot build for this GPU: {type(error).__name__}: {cause}"
@@ -48,8 +76,9 @@ def build_obstacle(index: int) -> str | None:
 
 def obstacle(device: torch.device) -> str | None:
     if device.type == "cuda":
-        # With no GPU the tensor is fake, and nothing will be launched.
-        return None if _probe.interpreted or not torch.cuda.is_available() else build_obstacle(device.index)
+        if _probe.interpreted or not torch.cuda.is_available():  # with no GPU the tensor is fake
+            return None
+        return build_obstacle(device, torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     if device.type == "cpu" and _probe.interpreted:
         return None
     return (

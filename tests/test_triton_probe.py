@@ -1,0 +1,106 @@
+"""A first run on a GPU: the probe, threads that race to a build, and which card a rank touches."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from commands import needs_extra
+from helpers import randn
+
+pytest.importorskip("triton")
+from fusednorm.kernels.triton import launch, probe
+
+
+@pytest.fixture
+def launchers(triton, monkeypatch):
+    """Maps `directly` to a launch that takes the place of the real one."""
+    replacements, bind = {}, launch.Build.bind
+
+    def bind_or_replace(build, programs, directly, **numbers):
+        return replacements.get(directly) or bind(build, programs, directly, **numbers)
+
+    monkeypatch.setattr(launch.Build, "bind", bind_or_replace)
+    monkeypatch.setattr(launch, "direct_devices", set())
+    monkeypatch.setattr(probe, "direct_devices", launch.direct_devices)
+    monkeypatch.setattr(probe, "_has_c_compiler", lambda: True)
+    return replacements
+
+
+def obstacle(is_capturing=False):
+    return probe.build_obstacle(randn(1).device, is_capturing)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.version.hip is not None, reason="AMD's cards always take the public launch")
+def test_a_direct_launch_that_computes_the_right_value_is_used(launchers):
+    assert obstacle() is None and len(launch.direct_devices) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changed", [lambda: None, lambda *_: None], ids=["raises", "computes nothing"])
+def test_a_changed_launcher_gives_way_to_the_public_launch(launchers, changed, caplog):
+    launchers[True] = changed
+    assert obstacle() is None and not launch.direct_devices
+    assert "public launch" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_wrong_value_from_both_launches_is_an_obstacle(launchers):
+    launchers[True] = launchers[False] = lambda x, absent, y: y.fill_(1)
+    assert "wrong value" in obstacle()
+
+
+@pytest.mark.gpu
+def test_nothing_is_read_back_while_a_graph_is_captured(launchers):
+    launchers[True] = launchers[False] = lambda *_: 1 / 0
+    assert obstacle(is_capturing=True) is None and not launch.direct_devices
+
+
+def test_no_thread_sees_a_kernel_that_is_still_loading():
+    entered, second_is_done = threading.Event(), threading.Event()
+
+    class Compiled:
+        """Like Triton's, it counts as loaded from the moment that loading starts."""
+
+        metadata = SimpleNamespace(shared=0)
+
+        @property
+        def run(self):
+            if not entered.is_set():
+                entered.set()
+                second_is_done.wait(0.2)
+                self.n_regs = 32
+
+    compiled = Compiled()
+    launcher = SimpleNamespace(interpreted=False, numbers=[], function=SimpleNamespace(run=lambda *_, **__: compiled))
+
+    def build():
+        return launch.Build(launcher, -1, 4, (torch.float32,), ())
+
+    with ThreadPoolExecutor(1) as other:
+        first = other.submit(build)
+        entered.wait()
+        try:
+            assert build().wave > 0
+        finally:
+            second_is_done.set()
+        assert first.result().wave > 0
+
+
+@needs_extra
+@pytest.mark.parametrize("variable", ["LOCAL_RANK", "SLURM_LOCALID"])
+def test_a_rank_asks_only_about_its_own_card(monkeypatch, variable):
+    from fusednorm.ops import dispatch
+    from fusednorm.train import command, records
+
+    asked = []
+    monkeypatch.setenv(variable, "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_device_name", asked.append)
+    monkeypatch.setattr(dispatch, "choose", lambda device: asked.append(device) or ("triton", ""))
+    command.backend_for(on_gpu=True)
+    records.environment(on_gpu=True)
+    assert asked == [torch.device("cuda", 2)] * 2
