@@ -49,4 +49,4 @@ def prepare():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     # Programs run one by one, and a small card has fewer of them.
     gpu = occupancy.gpu
-    occupancy.gpu = lambda device: occupancy.H100._replace(multiprocessors=2) if device < 0 else gpu(device)
+    occupancy.gpu = lambda device: gpu(device)._replace(multiprocessors=2) if device < 0 else gpu(device)

@@ -12,8 +12,9 @@ _RESERVED_SHARED_BYTES = 1024  # for each program
 
 
 class Gpu(NamedTuple):
-    """All but the first are for one SM."""
+    """All that follows `multiprocessors` is for one of them."""
 
+    name: str
     multiprocessors: int
     warp_size: int
     threads: int
@@ -21,15 +22,16 @@ class Gpu(NamedTuple):
     shared_bytes: int
 
 
-H100 = Gpu(132, 32, 2048, 65536, 228 * 1024)
+H100 = Gpu("NVIDIA H100 80GB HBM3", 132, 32, 2048, 65536, 228 * 1024)
 
 
 @cache
 def gpu(device: int) -> Gpu:
     if device < 0:
-        return H100
+        return H100._replace(name="interpreter")
     found = torch.cuda.get_device_properties(device)
     return Gpu(
+        found.name,
         found.multi_processor_count,
         found.warp_size,
         found.max_threads_per_multi_processor,
