@@ -216,6 +216,17 @@ def process_group(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(cast(Any, name))
 
 
+def all_gathered(tensor: Tensor, size: int, group: str) -> Tensor:
+    """By a functional collective, since those are the only ones whose order a compiler keeps."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor, size, group))
+
+
+def all_reduced(tensor: Tensor, group: str) -> Tensor:
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group))
+
+
 def awaited(tensor: Tensor) -> Tensor:
     """The plain tensor behind the result of an asynchronous collective."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
