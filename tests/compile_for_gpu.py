@@ -6,6 +6,7 @@ Run in its own process: Triton decides at import whether it interprets.
 import json
 import re
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -15,10 +16,11 @@ from triton.backends.compiler import GPUTarget
 import fusednorm
 from cases import CASES
 from fusednorm import functional as fn
-from fusednorm.kernels.triton import probe
-from fusednorm.kernels.triton.launch import Build
+from fusednorm.kernels.triton import cards
+from fusednorm.kernels.triton.launch import Build, direct_devices
 from fusednorm.ops import dispatch
-from helpers import BF16, F16, F32, F64, as_tuple, channels_last
+from fusednorm.ops.cache import forget_plans
+from helpers import ARRANGEMENTS, BF16, F16, F32, F64, as_tuple, channels_last
 
 REGISTERS = 72
 
@@ -33,17 +35,36 @@ def case(name, shape, dtype, arrange=lambda x: x):
     differentiate(CASES[name].fused, *(arrange(x) if x.dim() > 1 else x for x in CASES[name].inputs(shape, dtype)))
 
 
+def each_arrangement():
+    for rules in ARRANGEMENTS.values():
+        with mock.patch.object(cards, "on_trial", replace(cards.Rules(), **rules)):
+            forget_plans()
+            yield
+    forget_plans()
+
+
 def every_kernel():
     case("add_layer_norm", (2, 20000), BF16)
-    case("batch_norm_add_relu", (3, 16, 64), BF16, channels_last)
+    for _ in each_arrangement():
+        case("batch_norm_add_relu", (3, 16, 64), BF16, channels_last)
+    case("var_mean", (5000, 2), F16)
     case("channel_layer_norm", (3, 16, 64), BF16)
 
 
 def every_option():
     for dtype in F16, F32, F64:
         case("layer_norm", (3, 256), dtype)
-    case("batch_norm", (3, 16, 49), BF16)
-    case("batch_norm", (3, 16, 64), F32)
+    for _ in each_arrangement():
+        case("batch_norm", (3, 16, 49), BF16)
+        case("batch_norm", (3, 16, 64), F32)
+        case("batch_norm_gelu", (3, 16, 64), F64, channels_last)
+        case("group_norm_silu", (3, 16, 64), BF16, channels_last)
+        differentiate(lambda x: fn.batch_norm(x, None, None, training=True, activation="relu"), torch.empty(3, 16))
+        for momentum in 0.1, None:
+            fusednorm.BatchNorm1d(16, momentum=momentum)(torch.empty(3, 16, 64, dtype=BF16))
+    with mock.patch.object(cards, "on_trial", replace(cards.Rules(), forward_affine_late=1, backward_stages=3)):
+        case("layer_norm", (3, 512), BF16)
+    case("group_norm_silu", (3, 20, 64), BF16)
     fn.layer_norm(torch.empty(3 * 256 + 1)[1:].view(3, 256), (256,))
     case("add_rms_norm", (3, 250), BF16)
     case("ada_layer_norm", (3, 5, 256), BF16)
@@ -62,21 +83,18 @@ def every_option():
     case("rms_norm", (2, 20000), F64)
     case("batch_norm_eval_add_silu", (3, 16, 49), F16)
     case("batch_norm_eval", (1, 2, 1), F16)
-    case("batch_norm_gelu", (3, 16, 64), F64, channels_last)
-    case("group_norm_silu", (3, 16, 64), BF16, channels_last)
-    differentiate(lambda x: fn.batch_norm(x, None, None, training=True, activation="relu"), torch.empty(3, 16))
     differentiate(lambda x: fn.layer_norm(x, (20000,)), torch.empty(2, 20000, dtype=F16))
-    case("var_mean", (5000, 2), F16)
     case("std_mean", (3, 16), F64)
+    differentiate(lambda x: fusednorm.std(x, 1), torch.empty(2, 100_000))
+    differentiate(lambda x: fusednorm.var_mean(x, 1)[1], torch.empty(2, 3, 4096, dtype=BF16))
     differentiate(
         lambda x, r: fn.add_layer_norm(x, r, (1,), out_dtype=BF16), torch.empty(1, 1, dtype=BF16), torch.empty(1, 1)
     )
     weight = torch.empty(256)
     differentiate(lambda w: fn.layer_norm(torch.empty(3, 256), (256,), w), weight)
-    for momentum in 0.1, None:
-        fusednorm.BatchNorm1d(16, momentum=momentum)(torch.empty(3, 16, 64, dtype=BF16))
     huge = torch.empty(2**11, 2**10, 2**10 + 8, dtype=BF16)  # never touched, so never resident
     differentiate(lambda x: fn.batch_norm(x, None, None, training=True), huge)
+    differentiate(lambda x: fusednorm.var(x, (0, 2)), huge)
 
 
 class StubLauncher:
@@ -147,7 +165,8 @@ def main(arch):
 
         return launch
 
-    assert probe.build_obstacle(-1) is None and len(StubLauncher.calls) == 1
+    if arch.isdigit():
+        direct_devices.add(-1)
     with (
         mock.patch.object(Build, "bind", bind_and_compare),
         mock.patch.object(dispatch, "choose", return_value=("triton", "")),

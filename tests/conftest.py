@@ -3,6 +3,7 @@ import itertools
 import os
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("FUSEDNORM_BACKEND", None)
+os.environ["FUSEDNORM_RULES_DIR"] = os.devnull  # the tests count on the default launch rules
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores; tests of threading raise it again
 
@@ -115,10 +117,15 @@ def fresh_plans():
 def small_triton_tiles(fresh_plans, monkeypatch):
     """Small inputs then take the paths of large ones: streamed rows, long loops and many parts."""
     plans = pytest.importorskip("fusednorm.kernels.triton.plans")
-    small = plans.Rules(widest_forward=64, stream_tile=64, widest_backward=64, backward_tile=64, channel_tile=128)
+    from fusednorm.kernels.triton import cards, channel_plans
+
+    small = replace(cards.Rules(), widest_forward=64, stream_tile=64, widest_backward=64, backward_tile=64)
+    small = replace(small, channel_tile=128, owned_longest=0, paired_largest=0)
+    monkeypatch.setattr(cards, "on_trial", small)
+    monkeypatch.setattr(channel_plans, "FULL_CARD", 2**20)
     parts_for = plans.parts_for
-    monkeypatch.setattr(plans, "rules", small)
-    monkeypatch.setattr(plans, "parts_for", lambda tiling, wave, *_: parts_for(tiling, 3 * tiling.columns))
+    for module in plans, channel_plans:
+        monkeypatch.setattr(module, "parts_for", lambda tiling, wave, *_: parts_for(tiling, 3 * tiling.columns))
 
 
 @pytest.fixture

@@ -27,10 +27,15 @@ PRIMITIVES = [
     "columns_forward",
     "columns_backward",
     "moments",
+    "moments_backward",
     "merge",
     "channels_forward",
     "channels_backward",
+    "channel_sums",
+    "channel_dx",
 ]
+# Launch rules that give any small BatchNorm one, two or three launches each way.
+ARRANGEMENTS = {"owned": {}, "paired": {"owned_longest": 0}, "streamed": {"owned_longest": 0, "paired_largest": 0}}
 DEVICE = "cpu"
 _watchers = []
 

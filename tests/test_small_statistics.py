@@ -28,6 +28,7 @@ from helpers import (
 @pytest.fixture
 def at_any_size(fresh_plans, monkeypatch):
     monkeypatch.setattr(group_norm, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setitem(group_norm.SMALL_PLANE, "triton", 6)
     monkeypatch.setattr(pieces, "SMALL_STATISTICS", 0)
     monkeypatch.setattr(pieces, "MOST_PIECES", 3)
 
@@ -70,10 +71,11 @@ def test_as_rows_it_may_be_written_to_recomputed_and_differentiated_twice(cpu, a
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
 @pytest.mark.parametrize("dims", [1, (0, 1)], ids=str)
 @pytest.mark.pairwise
-def test_moments_in_pieces(backend, at_any_size, name, keepdim, arrange, dims):
+def test_short_reductions(backend, at_any_size, name, keepdim, arrange, dims):
     x = arrange(randn(2, 3, 7, 5, offset=1e4))
     ours, theirs = (partial(getattr(library, name), dim=dims, keepdim=keepdim) for library in (fusednorm, torch))
-    assert "InPieces" in assert_parity(ours, theirs, x)[0].grad_fn.name()
+    node = assert_parity(ours, theirs, x)[0].grad_fn
+    assert ("InPieces" in node.name()) == (backend == "cpu")
 
 
 def test_pieces_under_the_rest_of_autograd(cpu, at_any_size):

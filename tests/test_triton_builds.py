@@ -10,8 +10,10 @@ from fusednorm.kernels.contracts import ACTIVATIONS
 from helpers import run_python
 
 pytest.importorskip("triton")
-SWITCHES = {"STREAM", "CENTER", "DWEIGHT", "DBIAS", "INTERLEAVED", "HUGE", "POOLED", "MEAN_ONLY", "ROOT", "BLEND"}
-SWITCHES |= {"STRIDED", "GROUPED"}
+SWITCHES = {"STREAM", "CENTER", "DWEIGHT", "DBIAS", "INTERLEAVED", "HUGE", "POOLED", "ROOT", "BLEND"}
+SWITCHES |= {"STRIDED", "GROUPED", "COUNTS", "GATED", "LATE"}
+# No call gives these both values.
+FIXED = {("columns_forward_kernel", "HUGE"), ("columns_backward_kernel", "HUGE")}
 OPTIONAL = {
     "gate",
     "residual",
@@ -56,9 +58,7 @@ def test_every_option_compiles():
     for entry in launches("90"):
         for name, value in entry["options"].items():
             seen[entry["kernel"], name].add(value)
-    for (kernel, name), values in seen.items():
-        if name in SWITCHES | OPTIONAL and (kernel.partition("_")[0], name) != ("columns", "HUGE"):
-            assert values == {True, False}, (kernel, name)
+    assert {key for key, values in seen.items() if key[1] in SWITCHES | OPTIONAL and values != {True, False}} == FIXED
     for kernels in ("normalize_kernel", "rows_forward_kernel"), ("grad_input_kernel", "rows_backward_kernel"):
         assert set().union(*(seen[kernel, "ACTIVATION"] for kernel in kernels)) == set(ACTIVATIONS)
     for kernel in "normalize_kernel", "grad_sums_kernel", "grad_input_kernel":
@@ -92,7 +92,7 @@ def test_7x7_planes_get_wide_loads():
 @on_sm_90
 def test_a_wave_follows_from_the_registers_that_the_driver_reports():
     huge = [entry for entry in launches("90") if entry["options"].get("HUGE")]
-    assert len(huge) == 4
+    assert len(huge) >= 5
     for entry in huge:
         assert (entry["warps"], entry["wave"]) == (4, 132 * 7)  # 72 registers a thread
         assert -entry["programs"] % entry["wave"] < entry["programs"] / 50

@@ -2,7 +2,13 @@ import pytest
 
 pytest.importorskip("triton")
 from fusednorm.kernels.layout import ChannelView, row_view
-from fusednorm.kernels.triton import occupancy, plans
+from fusednorm.kernels.triton import channel_plans, occupancy, plans
+from fusednorm.kernels.triton.cards import Card
+from fusednorm.kernels.triton.rules import Rules
+
+RULES = Rules()
+H100 = Card(132, RULES)
+RESNET_50 = [(64, 112), (64, 56), (256, 56), (128, 28), (512, 28), (256, 14), (1024, 14), (512, 7), (2048, 7)]
 
 
 @pytest.fixture(autouse=True)
@@ -14,16 +20,42 @@ def rows_of(rows, width):
     return row_view((rows, width), 1, [], [(width, 1)] * 4)
 
 
-def test_batch_size_is_in_no_constant():
-    for planner in (
-        lambda n: plans.rows_forward_tiling(rows_of(n, 768), False),
-        lambda n: plans.rows_backward_tiling(rows_of(n, 768), False),
-        lambda n: plans.channel_tiling(ChannelView(1, n, 64, 49)),
-        lambda n: plans.channel_tiling(ChannelView(1, n, 64, 1)),
-        lambda n: plans.channel_tiling(ChannelView(n, 1, 64, 256, 2)),
-        lambda n: plans.channel_tiling(ChannelView(1, 1, n, 768)),
-    ):
-        assert len({(str(planner(n).constants), planner(n).warps) for n in range(2, 1002)}) == 1
+def images(batch, channels, side, interleaved):
+    return ChannelView(1, batch * side**2, channels, 1) if interleaved else ChannelView(1, batch, channels, side**2)
+
+
+def tiling_of(view):
+    return channel_plans.owned(view, H100) or channel_plans.paired(view, H100) or channel_plans.streamed(view, RULES)
+
+
+def builds(planner):
+    return len({(str(planner(n).constants), planner(n).warps) for n in range(2, 1002)})
+
+
+def test_batch_size_is_in_no_constant_of_a_row_kernel():
+    assert builds(lambda n: plans.rows_forward_tiling(rows_of(n, 768), False, RULES)) == 1
+    assert builds(lambda n: plans.rows_backward_tiling(rows_of(n, 768), False, RULES)) == 1
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("channels", "side"), RESNET_50)
+def test_a_thousand_batch_sizes_share_a_few_channel_kernels(channels, side, interleaved):
+    assert builds(lambda n: tiling_of(images(n, channels, side, interleaved))) <= 5
+
+
+@pytest.mark.parametrize("batch", [32, 256])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("channels", "side"), RESNET_50)
+def test_resnet_50_leaves_few_multiprocessors_idle(channels, side, interleaved, batch):
+    view = images(batch, channels, side, interleaved)
+    tiling = tiling_of(view)
+    wave = occupancy.wave(-1, tiling.warps, 128, 0)
+    parts = 1 if channel_plans.owned(view, H100) else channel_plans.split(view, tiling, wave, H100)[0]
+    assert parts * tiling.columns >= 0.9 * 132
+
+
+def test_few_positions_of_many_channels_still_fill_the_card():
+    assert channel_plans.whole_columns(ChannelView(32, 768, 49, 1), H100).columns >= 0.95 * 132
 
 
 @pytest.mark.parametrize(
@@ -38,11 +70,11 @@ def test_programs_that_an_h100s_multiprocessor_holds(warps, registers, shared, p
 @pytest.mark.parametrize(("channels", "side"), [(64, 112), (256, 56), (512, 28), (1024, 14), (2048, 7)])
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_resnet_50s_launches_come_to_whole_waves(registers, channels, side, interleaved):
-    view = ChannelView(1, 256 * side**2, channels, 1) if interleaved else ChannelView(1, 256, channels, side**2)
-    tiling = plans.channel_tiling(view)
+    view = images(256, channels, side, interleaved)
+    tiling = channel_plans.streamed(view, RULES)
     wave = occupancy.wave(-1, tiling.warps, registers, 0)
-    parts, span = plans.channel_split(tiling, wave, 132)
-    steps = span // tiling.constants["BLOCK_R"]
-    assert (parts - 1) * steps < tiling.steps <= parts * steps and steps <= plans.MOST_STEPS
+    parts, span = channel_plans.split(view, tiling, wave, H100)
+    length = view.outer if tiling.constants["INTERLEAVED"] else view.outer * view.inner
+    assert (parts - 1) * span < length <= parts * span and span <= plans.MOST_STEPS * tiling.constants["BLOCK_R"]
     waves = parts * tiling.columns / wave
     assert 0.8 < waves <= 1 or waves / plans.cdiv(parts * tiling.columns, wave) > 0.9, "the last wave is mostly idle"

@@ -29,6 +29,7 @@ COUNT, HI, LO, M2, SCALE = range(STATE_PLANES)
 SHRINK, GROW = 2.0**-90, 2.0**90
 MOST_SQUARES = 2.0**120  # of their sum
 LEAST_VARIANCE = 2.0**-100  # with eps added
+SHORT_REDUCTION = 128  # values; the state of so few would be a large share of their bytes
 
 Launch = Callable[..., None]
 
@@ -43,6 +44,13 @@ NO_ACTIVATION = Activation()
 
 class ChannelGradients(NamedTuple):
     dx: Tensor | None
+    dresidual: Tensor | None
+    dweight: Tensor | None
+    dbias: Tensor | None
+
+
+class ChannelSums(NamedTuple):
+    sums: Tensor  # [2, statistics]: of g and of g * x̂, where g is the gradient of x̂
     dresidual: Tensor | None
     dweight: Tensor | None
     dbias: Tensor | None
@@ -113,6 +121,7 @@ class Report(NamedTuple):
     blend: bool = False  # with what is there, at `momentum`; or, given a count of batches, at its inverse
     momentum: float = 0.0
     eps: float = 0.0  # that a norm will add to the variance. Squares far below it need no scale
+    counts: bool = False  # the count of batches goes up by one instead, and `momentum` holds
 
 
 class MomentTensors(NamedTuple):
@@ -120,7 +129,15 @@ class MomentTensors(NamedTuple):
     batches: Tensor | None
     mean: Tensor | None
     spread: Tensor | None
-    stats: Tensor  # the merged state
+    stats: Tensor | None  # the merged state. Only Triton's `moments` can do without, for up to SHORT_REDUCTION values
+
+
+class MomentGradientTensors(NamedTuple):
+    x: Tensor
+    stats: Tensor | None  # if forward kept none, x is measured again
+    dspread: Tensor | None  # this and dmean are in the order of the view's statistics
+    dmean: Tensor | None
+    dx: Tensor
 
 
 class Source(Enum):
@@ -129,7 +146,6 @@ class Source(Enum):
     BATCH = auto()  # x, whose state fills `stats` and is blended into any running statistics
     RUNNING = auto()  # the running statistics, which are constants, and are copied to `stats`
     STATS = auto()  # `stats`, which is filled already
-    MEAN_ONLY = auto()  # the same, but x is only centred, and weight and bias hold one value a statistic
 
 
 class ChannelNorm(NamedTuple):
@@ -140,10 +156,11 @@ class ChannelNorm(NamedTuple):
     eps: float = 0.0
     activation: Activation = NO_ACTIVATION
     momentum: float = 0.0
+    counts: bool = False
 
     @property
     def report(self) -> Report:
-        return Report(blend=True, momentum=self.momentum, eps=self.eps)
+        return Report(blend=True, momentum=self.momentum, eps=self.eps, counts=self.counts)
 
 
 class ChannelOperands(NamedTuple):
@@ -153,7 +170,7 @@ class ChannelOperands(NamedTuple):
     bias: Tensor | None
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
-    batches: Tensor | None = None  # int64; given for a cumulative average
+    batches: Tensor | None = None  # int64; it sets the rate of a cumulative average, unless the norm `counts`
 
 
 class ChannelResults(NamedTuple):
@@ -197,7 +214,10 @@ class Backend(Protocol):
 
     def columns_backward(self, norm: ColumnNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch: ...
 
-    def moments(self, view: ChannelView, report: Report, tensors: MomentTensors) -> Launch: ...
+    def moments(self, view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
+        """It does not blend, and takes no count of batches."""
+
+    def moments_backward(self, view: ChannelView, report: Report, tensors: MomentGradientTensors) -> Launch: ...
 
     def merge(self, report: Report, tensors: MomentTensors) -> Launch:
         """Pools the ranks' states in a fixed order."""
@@ -205,10 +225,11 @@ class Backend(Protocol):
     def channels_forward(self, norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch: ...
 
     def channels_backward(
-        self,
-        norm: ChannelNorm,
-        given: ChannelBackwardOperands,
-        wanted: ChannelGradients,
-        sum_over_ranks: Callable[[Tensor], None] | None,
-    ) -> Launch:
-        """`sum_over_ranks` is applied to the sums, [2, statistics], that dx takes from the whole batch."""
+        self, norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelGradients
+    ) -> Launch: ...
+
+    def channel_sums(self, norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelSums) -> Launch:
+        """The first half of `channels_backward`, so that ranks can add up their sums in between."""
+
+    def channel_dx(self, norm: ChannelNorm, given: ChannelBackwardOperands, sums: Tensor, dx: Tensor) -> Launch:
+        """The second half."""

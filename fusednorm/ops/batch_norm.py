@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusednorm.kernels.contracts import Activation, ChannelOperands
-from fusednorm.ops import channels, checks, dispatch, native, reference
+from fusednorm.ops import channels, checks, dispatch, native, reference, synchronised
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.channels import ChannelSpec
 from fusednorm.ops.dispatch import Path
@@ -41,9 +41,8 @@ def _in_plain_torch(path: Path, spec: ChannelSpec) -> Run:
     return run
 
 
-def _updating_afterwards(given: ChannelOperands, spec: ChannelSpec) -> Run:
+def _updating_afterwards(norm: Run, spec: ChannelSpec) -> Run:
     """A custom op with a derivative may not write to its operands, so torch's operators update the buffers."""
-    norm = channels.OPERATION.plan(Path.CUSTOM_OP, given, spec)
 
     def run(*operands: Any) -> Sequence[Any]:
         x, residual, weight, bias, running_mean, running_var, batches = operands
@@ -57,7 +56,10 @@ def _updating_afterwards(given: ChannelOperands, spec: ChannelSpec) -> Run:
 def _kernels_can_update(given: ChannelOperands) -> bool:
     buffers = (given.running_mean, given.running_var)
     in_place = all(buffer is not None and buffer.is_contiguous() for buffer in buffers)
-    return in_place and (given.batches is None or given.batches.dtype is torch.int64)
+    count = given.batches
+    return in_place and (
+        count is None or (count.dtype, count.device, count.numel()) == (torch.int64, given.x.device, 1)
+    )
 
 
 def _check(options: Options, given: ChannelOperands) -> None:
@@ -120,12 +122,18 @@ def _plan(
     _check(options, given)
     if channels.gains_from_a_copy(path, given, 0):
         return lambda x, *others: batch_norm(options, x.clone(), *others)
-    if path in (Path.TORCH, Path.INLINED, Path.REFERENCE):  # torch's operator does not synchronise
+    plan = channels.OPERATION.plan if ranks is None else synchronised.plan
+    if ranks is None and path in (Path.INLINED, Path.REFERENCE):
         run = _in_plain_torch(path, spec)
-    elif training and running_mean is not None and not (path is Path.KERNELS and _kernels_can_update(given)):
-        run = _updating_afterwards(given, spec)
-    else:
-        run = channels.OPERATION.plan(path, given, spec)
+    elif not training or running_mean is None:
+        run = plan(path, given, spec)
+    elif path is not Path.KERNELS or not _kernels_can_update(given._replace(batches=num_batches_tracked)):
+        # Of the two ways to the kernels, only the custom op hands back its statistics.
+        run = _updating_afterwards(plan(Path.CUSTOM_OP if path is Path.KERNELS else path, given, spec), spec)
+    elif num_batches_tracked is not None and not cumulative and x.numel():
+        return plan(path, given._replace(batches=num_batches_tracked), spec._replace(counts=True))
+    else:  # every thread reads the count of a cumulative average, so it must go up beforehand
+        run = plan(path, given, spec)
     return run if num_batches_tracked is None else _counting(run, cumulative)
 
 

@@ -1,7 +1,6 @@
 """The passes of BatchNorm and GroupNorm, with an optional residual and activation."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +20,10 @@ from fusednorm.kernels.contracts import (
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
-    Launch,
-    MomentTensors,
     Source,
 )
 from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view
-from fusednorm.ops import checks, dispatch, distributed, inlined, reference
+from fusednorm.ops import checks, dispatch, inlined, reference
 from fusednorm.ops.activations import activate
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.define import (
@@ -52,6 +49,7 @@ class ChannelSpec(NamedTuple):
     backend: str
     frozen: bool = False  # normalise by the running statistics, and not by the input's
     momentum: float = 0.0
+    counts: bool = False  # the kernel adds one to the count of batches
     ranks: str | None = None  # the process group that shares the statistics
 
     @property
@@ -73,20 +71,22 @@ def _keeps_layout(x: Tensor) -> bool:
     return x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()
 
 
-def _new_like_input(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
+def new_like_input(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
     """Dense, in the order of x."""
     if groups and not _keeps_layout(x):
         return x.new_empty(x.shape, dtype=dtype)
     return torch.empty_like(x, dtype=dtype)
 
 
-def _stats_shape(x: Tensor, groups: int) -> tuple[int, int]:
+def stats_shape(x: Tensor, groups: int) -> tuple[int, int]:
     return STATE_PLANES, x.shape[0] * groups if groups else x.shape[1]
 
 
-def _norm(x: Tensor, strides: Strides, spec: ChannelSpec) -> ChannelNorm:
+def norm_of(x: Tensor, strides: Strides, spec: ChannelSpec) -> ChannelNorm:
     source = Source.RUNNING if spec.frozen else Source.BATCH
-    return ChannelNorm(norm_view(x.shape, strides, spec.groups), source, spec.eps, spec.applied, spec.momentum)
+    return ChannelNorm(
+        norm_view(x.shape, strides, spec.groups), source, spec.eps, spec.applied, spec.momentum, spec.counts
+    )
 
 
 def check_forward(op: str, given: ChannelOperands) -> None:
@@ -95,60 +95,35 @@ def check_forward(op: str, given: ChannelOperands) -> None:
     checks.operands(op, x, x.shape, residual=residual)
 
 
-def _allocate_forward(given: ChannelOperands, spec: ChannelSpec) -> ChannelResults:
+def allocate_forward(given: ChannelOperands, spec: ChannelSpec) -> ChannelResults:
     check_forward(spec.op, given)
     x = given.x
     return ChannelResults(
-        y=_new_like_input(x, spec.groups, spec.out_dtype),
-        stats=x.new_empty(_stats_shape(x, spec.groups), dtype=accumulator(x.dtype)),
+        y=new_like_input(x, spec.groups, spec.out_dtype),
+        stats=x.new_empty(stats_shape(x, spec.groups), dtype=accumulator(x.dtype)),
     )
-
-
-def _over_ranks(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults, backend: str, ranks: str) -> Launch:
-    primitives, stats = kernels.load(backend), results.stats
-    states = stats.new_empty(distributed.size(ranks), *stats.shape)
-    measure = primitives.moments(norm.view, norm.report, MomentTensors(given.x, None, None, None, stats))
-    merge = primitives.merge(
-        norm.report, MomentTensors(states, given.batches, given.running_mean, given.running_var, stats)
-    )
-    plain = ChannelOperands(given.x, given.residual, given.weight, given.bias)
-    normalize = primitives.channels_forward(norm._replace(source=Source.STATS), plain, results)
-
-    def launch(
-        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        running_mean: Tensor | None, running_var: Tensor | None, batches: Tensor | None, y: Tensor, stats: Tensor,
-    ) -> None:  # fmt: skip
-        measure(x, None, None, None, stats)
-        merge(distributed.gather_states(stats, ranks), batches, running_mean, running_var, stats)
-        normalize(x, residual, weight, bias, None, None, None, y, stats)
-
-    return launch
 
 
 def _bind_forward(given: ChannelOperands, results: ChannelResults, spec: ChannelSpec) -> Binding:
     strides = results.y.stride()
-    norm = _norm(given.x, strides, spec)
-    if spec.ranks is None:
-        launch = kernels.load(spec.backend).channels_forward(norm, given, results)
-    else:
-        launch = _over_ranks(norm, given, results, spec.backend, spec.ranks)
+    launch = kernels.load(spec.backend).channels_forward(norm_of(given.x, strides, spec), given, results)
     return Binding(launch, {"x": strides, "residual": strides})
 
 
-def _check_backward(given: ChannelBackwardOperands, spec: ChannelSpec) -> None:
+def check_backward(given: ChannelBackwardOperands, spec: ChannelSpec) -> None:
     x, residual, weight, bias, stats, dy = given
     op = f"{spec.op}_backward"
-    checks.saved(op, x, dy.shape, stats, _stats_shape(dy, spec.groups))
+    checks.saved(op, x, dy.shape, stats, stats_shape(dy, spec.groups))
     checks.operands(op, x, (x.shape[1],), weight=weight, bias=bias)
     checks.operands(op, x, x.shape, residual=residual, dy=dy)
 
 
-def _allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> ChannelGradients:
-    _check_backward(given, spec)
+def allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> ChannelGradients:
+    check_backward(given, spec)
     x = given.x
 
     def like_input(dtype: torch.dtype | None) -> Tensor | None:
-        return None if dtype is None else _new_like_input(x, spec.groups, dtype)
+        return None if dtype is None else new_like_input(x, spec.groups, dtype)
 
     def by_channel(dtype: torch.dtype | None) -> Tensor | None:
         return None if dtype is None else x.new_empty(x.shape[1], dtype=dtype)
@@ -165,33 +140,32 @@ def _bind_backward(
     given: ChannelBackwardOperands, gradients: ChannelGradients, spec: ChannelSpec, wanted: Wanted
 ) -> Binding:
     x = given.x
-    strides = (_new_like_input(x, spec.groups, x.dtype) if gradients.dx is None else gradients.dx).stride()
-    sum_over_ranks = None if spec.ranks is None else partial(distributed.sum_in_place, ranks=spec.ranks)
-    launch = kernels.load(spec.backend).channels_backward(_norm(x, strides, spec), given, gradients, sum_over_ranks)
+    strides = (new_like_input(x, spec.groups, x.dtype) if gradients.dx is None else gradients.dx).stride()
+    launch = kernels.load(spec.backend).channels_backward(norm_of(x, strides, spec), given, gradients)
     return Binding(launch, {"x": strides, "residual": strides, "dy": strides})
 
 
 # Without this tag Inductor restores eager's strides, which puts a transpose on each side of the op.
-_ANY_LAYOUT = [torch.Tag.flexible_layout]
+ANY_LAYOUT = [torch.Tag.flexible_layout]
 _FORWARD = Pass(
-    "channel_norm", ChannelOperands, ChannelResults, [ChannelSpec], _allocate_forward, _bind_forward, _ANY_LAYOUT
+    "channel_norm", ChannelOperands, ChannelResults, [ChannelSpec], allocate_forward, _bind_forward, ANY_LAYOUT
 )
 _BACKWARD = Pass(
     "channel_norm_backward",
     ChannelBackwardOperands,
     ChannelGradients,
     [ChannelSpec, Wanted],
-    _allocate_backward,
+    allocate_backward,
     _bind_backward,
-    _ANY_LAYOUT,
+    ANY_LAYOUT,
 )
 
 
 def _plan_rebuild(options: tuple[ChannelSpec], x: Tensor, weight: Any, bias: Any, stats: Tensor) -> Run:
     """By the saved statistics, so that nothing is measured, updated or exchanged again."""
     (spec,) = options
-    example = _new_like_input(x, spec.groups, spec.out_dtype)
-    norm, new = _norm(x, example.stride(), spec)._replace(source=Source.STATS), compat.allocator_like(example)
+    example = new_like_input(x, spec.groups, spec.out_dtype)
+    norm, new = norm_of(x, example.stride(), spec)._replace(source=Source.STATS), compat.allocator_like(example)
     given, results = ChannelOperands(x, None, weight, bias), ChannelResults(example, stats)
     launch = kernels.load(spec.backend).channels_forward(norm, given, results)
 
@@ -205,9 +179,9 @@ def _plan_rebuild(options: tuple[ChannelSpec], x: Tensor, weight: Any, bias: Any
 _rebuilt = planned(_plan_rebuild)
 
 
-def _saving(given: ChannelOperands, spec: ChannelSpec) -> Saving:
+def saving_of(given: ChannelOperands, spec: ChannelSpec) -> Saving:
     wanted = Wanted(*gradient_dtypes((given.x, given.residual, given.weight, given.bias)))
-    spec = spec._replace(momentum=0.0)  # so that a schedule for the momentum makes no new backward plans
+    spec = spec._replace(momentum=0.0, counts=False)  # so that a schedule for the momentum makes no new backward plans
     # Only an activation's slope depends on the residual and the bias.
     residual, bias = (None, None) if spec.activation is None else ("residual", "bias")
     saving = Saving(("x", residual, "weight", bias, "stats"), (spec, wanted))
@@ -216,6 +190,21 @@ def _saving(given: ChannelOperands, spec: ChannelSpec) -> Saving:
     return saving._replace(
         rebuild=lambda *sources: _rebuilt((spec,), *sources)[0], rebuilt_from=("x", "weight", "bias", "stats")
     )
+
+
+def plan_gradients(wanted: Wanted, activation: str | None, on_kernels: Callable[[Wanted], Run]) -> Run:
+    """With no activation, the residual's gradient is dy itself, and no kernel need write it."""
+    if activation is not None or wanted.dresidual_dtype is None:
+        return on_kernels(wanted)
+    others = Wanted(wanted.dx_dtype, None, wanted.dweight_dtype, wanted.dbias_dtype)
+    run = on_kernels(others) if any(dtype is not None for dtype in others) else None
+
+    def passing_dy_to_the_residual(*operands: Tensor | None) -> Sequence[Tensor | None]:
+        *_, dy = operands
+        dx, _, dweight, dbias = (None, None, None, None) if run is None else run(*operands)
+        return dx, dy, dweight, dbias
+
+    return passing_dy_to_the_residual
 
 
 def _plan_backward(
@@ -231,28 +220,18 @@ def _plan_backward(
     def differentiably(*operands: Tensor) -> Sequence[Tensor | None]:
         x, residual, weight, bias, stats, dy = operands
         frozen = (stats[HI], stats[M2]) if spec.frozen else None
-        standardized = reference.standardize_channels(x, spec.groups, spec.eps, frozen, spec.ranks)
+        standardized = reference.standardize_channels(x, spec.groups, spec.eps, frozen)
         return only_wanted(
             wanted, reference.channel_norm_backward(standardized, residual, weight, bias, spec.applied, dy)
         )
 
     if path is Path.REFERENCE:
-        _check_backward(given, spec)
+        check_backward(given, spec)
         return differentiably
-    if spec.activation is not None or wanted.dresidual_dtype is None:
-        return _BACKWARD.plan(path, given, spec, wanted)
-    others = Wanted(wanted.dx_dtype, None, wanted.dweight_dtype, wanted.dbias_dtype)
-    run = _BACKWARD.plan(path, given, spec, others) if any(dtype is not None for dtype in others) else None
-
-    def passing_dy_to_the_residual(*operands: Tensor | None) -> Sequence[Tensor | None]:
-        *_, dy = operands
-        dx, _, dweight, dbias = (None, None, None, None) if run is None else run(*operands)
-        return dx, dy, dweight, dbias
-
-    return passing_dy_to_the_residual
+    return plan_gradients(wanted, spec.activation, lambda some: _BACKWARD.plan(path, given, spec, some))
 
 
-OPERATION = Operation("FusedChannelNorm", _FORWARD, _saving, planned(_plan_backward), differentiable=4)
+OPERATION = Operation("FusedChannelNorm", _FORWARD, saving_of, planned(_plan_backward), differentiable=4)
 
 
 def in_plain_torch(path: Path, spec: ChannelSpec, given: ChannelOperands) -> tuple[Tensor, reference.Moments]:
@@ -265,7 +244,7 @@ def in_plain_torch(path: Path, spec: ChannelSpec, given: ChannelOperands) -> tup
         z = reference.channel_affine(z, None, None, residual)
     else:
         frozen: Any = (running_mean, running_var) if spec.frozen else None
-        xhat, _, moments = reference.standardize_channels(x, spec.groups, spec.eps, frozen, spec.ranks)
+        xhat, _, moments = reference.standardize_channels(x, spec.groups, spec.eps, frozen)
         z = reference.channel_affine(xhat, weight, bias, residual)
     return activate(z, spec.applied).to(spec.out_dtype), moments
 
@@ -275,7 +254,7 @@ def gains_from_a_copy(path: Path, given: ChannelOperands, groups: int) -> bool:
     x = given.x
     if path is not Path.KERNELS or x.is_contiguous() or not wants_grad(*given):
         return False
-    return not has_strides(x, _new_like_input(x, groups, x.dtype).stride())
+    return not has_strides(x, new_like_input(x, groups, x.dtype).stride())
 
 
 def moments_in(stats: Tensor) -> reference.Moments:

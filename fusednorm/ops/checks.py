@@ -60,11 +60,11 @@ def has_memory(name: str, value: object) -> None:
             )
 
 
-def saved(op: str, x: Tensor, shape: Sequence[int], stats: Tensor, stats_shape: tuple[int, ...]) -> None:
+def saved(op: str, x: Tensor, shape: Sequence[int], stats: Tensor | None, stats_shape: tuple[int, ...]) -> None:
     """`.data` may have been assigned since forward, or a hook may have returned something else."""
     if x.shape != shape:
         raise RuntimeError(f"{op}: input had shape {list(shape)} in forward, but now has {list(x.shape)}")
-    if x.dtype not in FLOATS or (stats.dtype, stats.device) != (accumulator(x.dtype), x.device):
+    if stats is not None and (x.dtype not in FLOATS or (stats.dtype, stats.device) != (accumulator(x.dtype), x.device)):
         raise RuntimeError(
             f"{op}: input is now {x.dtype} on {x.device}, but its saved statistics are {stats.dtype} on {stats.device}"
         )

@@ -243,4 +243,4 @@ def _save(ctx: Any, recipe: _Recipe, tensors: Sequence[Tensor | None], *constant
     if constant is not None:
         constants += (tensors[constant],)
     if constants:
-        ctx.mark_non_differentiable(*constants)
+        ctx.mark_non_differentiable(*[tensor for tensor in constants if tensor is not None])

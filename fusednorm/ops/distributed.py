@@ -28,36 +28,26 @@ def size(ranks: str) -> int:
 
 def gather_states(state: Tensor, ranks: str) -> Tensor:
     """Every rank's Welford state, [ranks, planes, channels], in rank order: all merge them to the same bits."""
-    group = compat.process_group(ranks)
-    states = state.new_empty((group.size() * state.shape[0], state.shape[1]))
-    # Renamed in torch 2.14, where the old name warns.
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(states, state, group=group)
-    return states.view(-1, *state.shape)
-
-
-def sum_in_place(values: Tensor, ranks: str) -> None:
-    dist.all_reduce(values, group=compat.process_group(ranks))
+    return compat.all_gathered(state, size(ranks), ranks).unflatten(0, (size(ranks), len(state)))
 
 
 class _Summed(torch.autograd.Function):
     @staticmethod
-    def forward(values: Tensor, ranks: str) -> Tensor:
-        total = values.clone(memory_format=torch.contiguous_format)
-        sum_in_place(total, ranks)
-        return total
+    def forward(values: Tensor, ranks: str, known: Tensor | None) -> Tensor:
+        return compat.all_reduced(values.contiguous(), ranks) if known is None else known.view_as(values).clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, str, Tensor | None], output: Tensor) -> None:
         ctx.ranks = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return summed(gradient, ctx.ranks), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return summed(gradient, ctx.ranks), None, None
 
 
-def summed(values: Tensor, ranks: str) -> Tensor:
-    """The sum over ranks, differentiable to any order."""
-    return _Summed.apply(values, ranks)
+def summed(values: Tensor, ranks: str, known: Tensor | None = None) -> Tensor:
+    """The sum over ranks, differentiable to any order. If it is `known`, only its derivatives take a collective."""
+    return _Summed.apply(values, ranks, known)
 
 
 def is_dtensor(x: object) -> bool:

@@ -19,16 +19,16 @@ OP = "group_norm"
 Options = tuple[int, float, str | None, float]
 
 # The channel passes keep state for each channel of each sample, which a plane this small does not pay for.
-SMALL_PLANE = 64
+SMALL_PLANE = {"cpu": 64, "triton": 2}
 # Repeating the parameters over a plane costs a few more calls, and as much work as a sample.
 FEWEST_SAMPLES, FEWEST_ELEMENTS = 16, 2**17
 # A row of this many bytes is a third of its statistics. With no backward to come, a few at a time are enough.
 SHORT_ROW, PIECES = 4, 4
 
 
-def _suits_rows(x: Tensor, groups: int) -> bool:
+def _suits_rows(x: Tensor, groups: int, backend: str) -> bool:
     is_large = len(x) >= FEWEST_SAMPLES and x.numel() >= FEWEST_ELEMENTS
-    return is_large and groups < x.shape[1] and math.prod(x.shape[2:]) <= SMALL_PLANE and x.is_contiguous()
+    return is_large and groups < x.shape[1] and math.prod(x.shape[2:]) <= SMALL_PLANE[backend] and x.is_contiguous()
 
 
 def _as_rows(given: ChannelOperands, spec: channels.ChannelSpec) -> Run:
@@ -84,7 +84,7 @@ def _plan(options: Options, x: Tensor, residual: Tensor | None, weight: Tensor |
         return lambda *operands: channels.in_plain_torch(path, spec, ChannelOperands(*operands))
     if channels.gains_from_a_copy(path, given, spec.groups):
         return lambda x, *others: group_norm(options, x.contiguous(), *others)
-    if path is Path.KERNELS and residual is None and _suits_rows(x, spec.groups):
+    if path is Path.KERNELS and residual is None and _suits_rows(x, spec.groups, backend):
         return _as_rows(given, spec)
     run = channels.OPERATION.plan(path, given, spec)
     return lambda x, residual, weight, bias: run(x, residual, weight, bias, None, None, None)

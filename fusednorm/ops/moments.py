@@ -8,18 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusednorm import kernels
-from fusednorm.kernels.contracts import (
-    M2,
-    SCALE,
-    STATE_PLANES,
-    ChannelNorm,
-    ChannelOperands,
-    ChannelResults,
-    MomentTensors,
-    Report,
-    Source,
-)
+from fusednorm import compat, kernels
+from fusednorm.kernels.contracts import SHORT_REDUCTION, STATE_PLANES, MomentGradientTensors, MomentTensors, Report
 from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_strides, memory_order, reduction_view
 from fusednorm.ops import checks, dispatch, pieces, reference
 from fusednorm.ops.cache import Run, planned
@@ -35,6 +25,12 @@ class MomentSpec(NamedTuple):
     root: bool
     keepdim: bool
     backend: str
+    keeps_stats: bool  # else backward measures x again
+
+    @property
+    def report(self) -> Report:
+        # A variance too small to sum is also too small to return, but its root is not.
+        return Report(self.correction, self.root, eps=0.0 if self.root else 1.0)
 
 
 class Operands(NamedTuple):
@@ -44,12 +40,12 @@ class Operands(NamedTuple):
 class Results(NamedTuple):
     spread: Tensor
     mean: Tensor
-    stats: Tensor
+    stats: Tensor | None
 
 
 class BackwardOperands(NamedTuple):
     x: Tensor
-    stats: Tensor
+    stats: Tensor | None
     dspread: Tensor | None
     dmean: Tensor | None
 
@@ -86,22 +82,20 @@ def _result_shape(spec: MomentSpec) -> tuple[int, ...]:
 def _allocate_forward(given: Operands, spec: MomentSpec) -> Results:
     x, shape = given.x, _result_shape(spec)
     checks.operands(spec.op, x, spec.shape, input=x)
-    stats = x.new_empty((STATE_PLANES, math.prod(shape)), dtype=accumulator(x.dtype))
+    stats = x.new_empty((STATE_PLANES, math.prod(shape)), dtype=accumulator(x.dtype)) if spec.keeps_stats else None
     return Results(x.new_empty(shape), x.new_empty(shape), stats)
 
 
 def _bind_forward(given: Operands, results: Results, spec: MomentSpec) -> Binding:
     arrangement = _arrange(given.x, spec.dims)
     tensors = MomentTensors(given.x, None, results.mean, results.spread, results.stats)
-    # A variance too small to sum is also too small to return, but its root is not.
-    report = Report(spec.correction, spec.root, eps=0.0 if spec.root else 1.0)
-    reduce = kernels.load(spec.backend).moments(arrangement.view, report, tensors)
+    reduce = kernels.load(spec.backend).moments(arrangement.view, spec.report, tensors)
     is_shuffled = arrangement.is_shuffled
 
-    def launch(x: Tensor, spread: Tensor, mean: Tensor, stats: Tensor) -> None:
+    def launch(x: Tensor, spread: Tensor, mean: Tensor, stats: Tensor | None) -> None:
         reduce(x, None, mean, spread, stats)
         # The statistics too: a hook on saved tensors may hand x to backward in another layout.
-        for result in (spread, mean, *stats) if is_shuffled else ():
+        for result in (spread, mean, *(() if stats is None else stats)) if is_shuffled else ():
             by_slot = result.view_as(mean).squeeze().permute(arrangement.order)
             by_slot.copy_(result.clone().view(by_slot.shape))
 
@@ -120,29 +114,21 @@ def _allocate_backward(given: BackwardOperands, spec: MomentSpec) -> Gradients:
 
 
 def _bind_backward(given: BackwardOperands, gradients: Gradients, spec: MomentSpec) -> Binding:
-    arrangement, dtype = _arrange(given.x, spec.dims), given.stats.dtype
+    arrangement = _arrange(given.x, spec.dims)
     strides, view, order = arrangement
-    count, kept_shape = view.outer * view.inner, [n for n in _result_shape(spec) if n > 1]
-    affine = ChannelOperands(given.x, None, given.stats, None if given.dmean is None else given.stats)
-    norm, results = ChannelNorm(view, Source.MEAN_ONLY), ChannelResults(gradients.dx, given.stats)
-    scale_deviations = kernels.load(spec.backend).channels_forward(norm, affine, results)
-    writes_directly, is_shuffled = has_strides(gradients.dx, strides), arrangement.is_shuffled
+    tensors = MomentGradientTensors(*given, gradients.dx)
+    differentiate = kernels.load(spec.backend).moments_backward(view, spec.report, tensors)
+    writes_directly, kept_shape = has_strides(gradients.dx, strides), [n for n in _result_shape(spec) if n > 1]
+    if writes_directly and not arrangement.is_shuffled:
+        return Binding(differentiate, {"x": strides})
 
     def by_slot(values: Tensor) -> Tensor:
-        return (values.reshape(kept_shape).permute(order) if is_shuffled else values).reshape(-1).to(dtype)
+        return values.reshape(kept_shape).permute(order).contiguous().view(-1)
 
-    def launch(x: Tensor, stats: Tensor, dspread: Tensor | None, dmean: Tensor | None, dx: Tensor) -> None:
+    def launch(x: Tensor, stats: Tensor | None, dspread: Tensor | None, dmean: Tensor | None, dx: Tensor) -> None:
         written = dx if writes_directly else x.new_empty_strided(x.shape, strides)
-        constant = None if dmean is None else by_slot(dmean) / count
-        if dspread is not None:
-            stats = torch.stack([by_slot(plane) for plane in stats]) if is_shuffled else stats
-            slope = reference.spread_slope(
-                by_slot(dspread), stats[M2], stats[SCALE], count - spec.correction, spec.root
-            )
-            scale_deviations(x, None, slope, constant, None, None, None, written, stats)
-        elif constant is not None:  # x plays no part, and an inf in it must not become a NaN
-            blocks = written.as_strided((view.numel,), (1,)).view(view.samples, view.outer, view.channels, view.inner)
-            blocks.copy_(constant.view(view.samples, 1, view.channels, 1))
+        stats = None if stats is None else torch.stack([by_slot(plane) for plane in stats])
+        differentiate(x, stats, *(None if g is None else by_slot(g) for g in (dspread, dmean)), written)
         if not writes_directly:
             dx.copy_(written)
 
@@ -154,7 +140,7 @@ _BACKWARD = Pass("moments_backward", BackwardOperands, Gradients, [MomentSpec], 
 
 
 def _plan_backward(
-    options: tuple[MomentSpec], x: Tensor, stats: Tensor, dspread: Tensor | None, dmean: Tensor | None
+    options: tuple[MomentSpec], x: Tensor, stats: Tensor | None, dspread: Tensor | None, dmean: Tensor | None
 ) -> Run:
     (spec,), given = options, BackwardOperands(x, stats, dspread, dmean)
     if dspread is None and dmean is None:
@@ -242,17 +228,19 @@ def _plan(options: Options, x: Tensor) -> Run:
         raise RuntimeError(f"{op}: input must have a floating point or complex dtype, but got {x.dtype}")
     if not dims:
         return lambda x: moments((op, (0,), correction, False), x.unsqueeze(0))
-    spec = MomentSpec(op, tuple(x.shape), dims, correction, op.startswith("std"), keepdim, backend)
+    count = math.prod([x.shape[d] for d in dims])
+    # The state of a short reduction would outweigh its values. A GPU measures them again, and a CPU works in pieces.
+    keeps_stats = not (backend == "triton" and compat.surely(count <= SHORT_REDUCTION))
+    spec = MomentSpec(op, tuple(x.shape), dims, correction, op.startswith("std"), keepdim, backend, keeps_stats)
 
     def differentiably(x: Tensor) -> Sequence[Any]:
         return *reference.moments(x, dims, correction, spec.root, keepdim), None
 
     run: Run = differentiably
-    if path is Path.KERNELS and (cut := pieces.cut_for(x, dims)):
+    if path is Path.KERNELS and backend == "cpu" and (cut := pieces.cut_for(x, dims)):
         run = _in_pieces(spec, cut)
     elif path is not Path.REFERENCE:
         run = _OPERATION.plan(path, Operands(x), spec)
-    count = math.prod([x.shape[d] for d in dims])
     return _warning_of_no_freedom(run, op, count) if not torch.compiler.is_compiling() and count <= correction else run
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from fusednorm import compat
 from fusednorm.kernels.contracts import Activation
 from fusednorm.kernels.layout import accumulator
-from fusednorm.ops import distributed
+from fusednorm.kernels.slopes import spread_slope
 from fusednorm.ops.activations import activate, through_activation
 
 
@@ -27,54 +27,51 @@ class Standardized(NamedTuple):
     moments: Moments
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(accumulator(x.dtype))
 
 
-def _centred(
-    x: Tensor, dims: tuple[int, ...], average: Callable[[Tensor], Tensor], local: bool
-) -> tuple[Tensor, Tensor]:
-    """x less its two-float mean, and that mean."""
+def centred(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """x less its mean, and that mean as hi and lo."""
     pivot = constant = x.detach()
-    if local and x.numel():
+    if x.numel():
         for dim in dims:
             pivot = pivot.narrow(dim, 0, 1)
         pivot = pivot.nan_to_num(0, 0, 0)
     else:
         pivot = constant.new_zeros(())
-    hi = (pivot + average(constant - pivot)).nan_to_num(0, 0, 0)
+    hi = (pivot + (constant - pivot).mean(dims, True)).nan_to_num(0, 0, 0)
     d = x - hi
-    lo = average(d)
-    return d - lo, hi + lo
+    lo = d.mean(dims, True)
+    return d - lo, hi, lo
 
 
-def _scale(d: Tensor, average: Callable[[Tensor], Tensor], eps: float) -> Tensor:
-    """A power of two that brings deviations near 1, so that their squares and higher derivatives stay in range."""
-    size = average(d.detach().abs()) + eps**0.5
-    scale = size.clamp(min=torch.finfo(d.dtype).tiny).log2().floor().neg().exp2()
+def unit_scale(size: Tensor) -> Tensor:
+    """A power of two that brings deviations of this size near 1, where their squares and derivatives are in range."""
+    scale = size.clamp(min=torch.finfo(size.dtype).tiny).log2().floor().neg().exp2()
     return scale.where(size.isfinite() & (size > 0), 1)
 
 
-def _standardize(
-    x: Tensor, dims: tuple[int, ...], eps: float, center: bool = True, ranks: str | None = None
-) -> Standardized:
-    x = _widened(x)
-    size = math.prod([x.shape[dim] for dim in dims])
-    count = size if ranks is None else distributed.summed(x.new_full((), size), ranks).clamp(min=1)
+def _deviations(x: Tensor, dims: tuple[int, ...], eps: float, center: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """x less its mean, that mean, and the scale at which to square them."""
+    d, mean = widened(x), x.new_zeros(())
+    if center:
+        d, hi, lo = centred(d, dims)
+        mean = hi + lo
+    return d, mean, unit_scale(d.detach().abs().mean(dims, True) + eps**0.5)
 
-    def average(values: Tensor) -> Tensor:
-        return values.mean(dims, True) if ranks is None else distributed.summed(values.sum(dims, True), ranks) / count
 
-    d, mean = _centred(x, dims, average, ranks is None) if center else (x, x.new_zeros(()))
-    scale = _scale(d, average, eps)
+def _standardize(x: Tensor, dims: tuple[int, ...], eps: float, center: bool = True) -> Standardized:
+    d, mean, scale = _deviations(x, dims, eps, center)
     d = d * scale
-    variance = average(d * d)
+    variance = (d * d).mean(dims, True)
     rstd = (variance + scale * eps * scale).rsqrt()
     xhat = d * rstd
 
     def pull_back(g: Tensor) -> Tensor:
-        return ((g - average(g) if center else g) - xhat * average(g * xhat)) * rstd * scale
+        return ((g - g.mean(dims, True) if center else g) - xhat * (g * xhat).mean(dims, True)) * rstd * scale
 
+    count = math.prod([x.shape[dim] for dim in dims])
     return Standardized(xhat, pull_back, Moments(mean, variance / scale / scale, count))
 
 
@@ -84,42 +81,28 @@ def _safe_sqrt(variance: Tensor) -> Tensor:
     return variance.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
 
 
-def _deviations(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _squares(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """x less its mean, that mean, and m2 with its scale."""
-
-    def average(values: Tensor) -> Tensor:
-        return values.mean(dims, True)
-
-    d, mean = _centred(_widened(x), dims, average, True)
-    scale = _scale(d, average, 0.0)
+    d, mean, scale = _deviations(x, dims, 0.0, True)
     return d, mean, (d * scale).square().sum(dims, True), scale
 
 
 def moments(x: Tensor, dims: tuple[int, ...], correction: float, root: bool, keepdim: bool) -> tuple[Tensor, Tensor]:
-    _, mean, m2, scale = _deviations(x, dims)
+    _, mean, m2, scale = _squares(x, dims)
     variance = m2 / max(math.prod([x.shape[dim] for dim in dims]) - correction, 0)
     spread, mean = ((_safe_sqrt(variance) if root else variance / scale) / scale).to(x.dtype), mean.to(x.dtype)
     return (spread, mean) if keepdim else (spread.squeeze(dims), mean.squeeze(dims))
 
 
-def spread_slope(dspread: Tensor, m2: Tensor, scale: Tensor, freedom: float, root: bool) -> Tensor:
-    """What multiplies x - mean in the gradient of the variance, or of its root."""
-    if not root:
-        return dspread * (2 / freedom if freedom > 0 else math.inf)
-    is_zero = m2 == 0
-    slope = dspread * m2.masked_fill(is_zero, 1).rsqrt() * (freedom**-0.5 if freedom > 0 else math.inf) * scale
-    return slope.masked_fill(is_zero & (freedom > 0), 0)
-
-
 def moments_backward(
     x: Tensor, dims: tuple[int, ...], correction: float, root: bool, dspread: Tensor | None, dmean: Tensor | None
 ) -> Tensor:
-    d, mean, m2, scale = _deviations(x, dims)
+    d, mean, m2, scale = _squares(x, dims)
     dx, count = torch.zeros_like(d), math.prod([x.shape[dim] for dim in dims])
     if dspread is not None:
-        dx = d * spread_slope(_widened(dspread).reshape(mean.shape), m2, scale, count - correction, root)
+        dx = d * spread_slope(widened(dspread).reshape(mean.shape), m2, scale, count - correction, root)
     if dmean is not None:
-        dx = dx + _widened(dmean).reshape(mean.shape) / count
+        dx = dx + widened(dmean).reshape(mean.shape) / count
     return dx.to(x.dtype)
 
 
@@ -166,20 +149,18 @@ def row_norm_backward(
     return dx, (g * xhat).sum_to_size(parameter_shape), g.sum_to_size(parameter_shape), dgate
 
 
-def _by_channel(values: Tensor, like: Tensor) -> Tensor:
+def by_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.to(accumulator(like.dtype)).reshape(like.shape[1], *[1] * (like.dim() - 2))
 
 
-def standardize_channels(
-    x: Tensor, groups: int, eps: float, frozen: tuple[Tensor, Tensor] | None, ranks: str | None
-) -> Standardized:
-    """By a `frozen` mean and variance, by groups, or (`groups` is 0) by the batch over all `ranks`."""
+def standardize_channels(x: Tensor, groups: int, eps: float, frozen: tuple[Tensor, Tensor] | None) -> Standardized:
+    """By a `frozen` mean and variance, by groups, or (`groups` is 0) by the batch."""
     if frozen is not None:
-        mean, variance = _by_channel(frozen[0], x), _by_channel(frozen[1], x)
+        mean, variance = by_channel(frozen[0], x), by_channel(frozen[1], x)
         rstd = (variance + eps).rsqrt()
-        return Standardized((_widened(x) - mean) * rstd, lambda g: g * rstd, Moments(mean, variance, 0))
+        return Standardized((widened(x) - mean) * rstd, lambda g: g * rstd, Moments(mean, variance, 0))
     if not groups:
-        return _standardize(x, (0, *range(2, x.dim())), eps, ranks=ranks)
+        return _standardize(x, (0, *range(2, x.dim())), eps)
     shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     grouped = _standardize(x.reshape(shape), tuple(range(2, x.dim() + 1)), eps)
     return grouped._replace(
@@ -188,8 +169,8 @@ def standardize_channels(
 
 
 def channel_affine(xhat: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    z = xhat if weight is None else xhat * _by_channel(weight, xhat)
-    z = z if bias is None else z + _by_channel(bias, xhat)
+    z = xhat if weight is None else xhat * by_channel(weight, xhat)
+    z = z if bias is None else z + by_channel(bias, xhat)
     return z if residual is None else z + residual.to(z.dtype)
 
 

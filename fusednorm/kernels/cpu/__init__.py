@@ -3,17 +3,28 @@
 import numba
 import torch
 
-from fusednorm.kernels.cpu.channel_launches import channels_backward, channels_forward, merge, moments
+from fusednorm.kernels.cpu.channel_launches import (
+    channel_dx,
+    channel_sums,
+    channels_backward,
+    channels_forward,
+    merge,
+    moments,
+    moments_backward,
+)
 from fusednorm.kernels.cpu.columns import columns_backward, columns_forward
 from fusednorm.kernels.cpu.row_launches import rows_backward, rows_forward
 
 __all__ = [
+    "channel_dx",
+    "channel_sums",
     "channels_backward",
     "channels_forward",
     "columns_backward",
     "columns_forward",
     "merge",
     "moments",
+    "moments_backward",
     "obstacle",
     "rows_backward",
     "rows_forward",

@@ -7,13 +7,17 @@ from torch import Tensor
 
 from fusednorm.kernels.contracts import (
     ACTIVATIONS,
+    M2,
+    SCALE,
     STATE_PLANES,
     ChannelBackwardOperands,
     ChannelGradients,
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
+    ChannelSums,
     Launch,
+    MomentGradientTensors,
     MomentTensors,
     Report,
     Source,
@@ -28,6 +32,7 @@ from fusednorm.kernels.cpu.partials import parameter_sums, statistic_sums
 from fusednorm.kernels.cpu.plans import Geometry, cdiv, merging, tiling
 from fusednorm.kernels.cpu.vector import LANES
 from fusednorm.kernels.layout import ChannelView, scratch
+from fusednorm.kernels.slopes import spread_slope
 
 
 class ChannelsForward(NamedTuple):
@@ -47,6 +52,7 @@ class ChannelsForward(NamedTuple):
     blend: int
     momentum: float
     eps: float
+    counts: int
     activation: int = 0
     negative_slope: float = 0.0
     mean_only: int = False
@@ -98,12 +104,34 @@ def _states_beside(stats: Tensor, view: ChannelView, geometry: Geometry) -> Call
 def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
     tiles, bundles, slabs, geometry = tiling(view)
     x, batches, mean, spread, stats = tensors
+    assert stats is not None
     arguments = ChannelsForward(x, None, None, None, mean, spread, batches, None, stats, stats, geometry, *report)
     job = _moments.bind(arguments, (tiles, bundles), view.numel, slabs)
     states_for = _states_beside(stats, view, geometry)
     return lambda x, batches, mean, spread, stats: job(
         x, None, None, None, mean, spread, batches, None, stats, states_for(stats)
     )
+
+
+def moments_backward(view: ChannelView, report: Report, tensors: MomentGradientTensors) -> Launch:
+    """dx is an affine function of x - mean, with a slope and a constant for each statistic."""
+    tiles, _, _, geometry = tiling(view)
+    (x, stats, _, dmean, dx), count = tensors, view.outer * view.inner
+    examples = (x, None, stats, None if dmean is None else stats, None, None, None, dx, stats, None)
+    arguments = ChannelsForward._make((*examples, geometry, *report, 0, 0.0, True))
+    job = _normalize.bind(arguments, (tiles,), view.numel)
+
+    def launch(x: Tensor, stats: Tensor, dspread: Tensor | None, dmean: Tensor | None, dx: Tensor) -> None:
+        constant = None if dmean is None else dmean.view(-1).to(stats.dtype) / count
+        if dspread is not None:
+            dspread = dspread.view(-1).to(stats.dtype)
+            slope = spread_slope(dspread, stats[M2], stats[SCALE], count - report.correction, report.root)
+            job(x, None, slope, constant, None, None, None, dx, stats, None)
+        elif constant is not None:  # x plays no part, and an inf in it must not become a NaN
+            blocks = dx.as_strided((view.numel,), (1,)).view(view.samples, view.outer, view.channels, view.inner)
+            blocks.copy_(constant.view(view.samples, 1, view.channels, 1))
+
+    return launch
 
 
 def merge(report: Report, tensors: MomentTensors) -> Launch:
@@ -120,9 +148,9 @@ def merge(report: Report, tensors: MomentTensors) -> Launch:
 def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch:
     view, source = norm.view, norm.source
     tiles, bundles, slabs, geometry = tiling(view)
-    activation, mean_only = ACTIVATIONS.index(norm.activation.name), source is Source.MEAN_ONLY
+    activation = ACTIVATIONS.index(norm.activation.name)
     states = results.stats if source is Source.BATCH else None
-    numbers = (geometry, *norm.report, activation, norm.activation.negative_slope, mean_only)
+    numbers = (geometry, *norm.report, activation, norm.activation.negative_slope, False)
     arguments = ChannelsForward._make((*given, *results, states, *numbers))
     if source is Source.BATCH:
         job = _standardize.bind(arguments, (tiles, bundles, tiles), view.numel, slabs)
@@ -135,25 +163,13 @@ def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: Channel
     return lambda *tensors: job(*tensors, None)
 
 
-def _in_two_calls(first: Launch, sum_over_ranks: Callable[[Tensor], None], second: Launch) -> Launch:
-    def job(*tensors: Tensor) -> None:
-        *_, sums = tensors
-        first(*tensors)
-        sum_over_ranks(sums)
-        second(*tensors)
-
-    return job
-
-
-def channels_backward(
-    norm: ChannelNorm,
-    given: ChannelBackwardOperands,
-    wanted: ChannelGradients,
-    sum_over_ranks: Callable[[Tensor], None] | None,
+def _bind_backward(
+    pipeline: Pipeline, norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelGradients
 ) -> Launch:
+    """The launch takes the operands, the gradients, and then the sums over each statistic if they are shared."""
     view, stats, gated = norm.view, given.stats, holds_gated_gradient(norm, given, wanted.dresidual)
     tiles, bundles, slabs, geometry = tiling(view)
-    terms, width, size = geometry.parts * view.samples, view.channels, view.numel
+    terms, vectors = geometry.parts * view.samples, cdiv(view.channels, LANES)
     arguments = ChannelsBackward(
         *given,
         *wanted,
@@ -167,23 +183,39 @@ def channels_backward(
         frozen=norm.source is Source.RUNNING,
         gated=gated,
         terms=terms,
-        parameters=width,
+        parameters=view.channels,
     )
-    if not needs_gradient_sums(norm, wanted):
-        job = _grad_input.bind(arguments, (tiles,), size)
-    elif wanted.dx is not None and sum_over_ranks is None:
-        job = _backward.bind(arguments, (tiles, bundles, tiles, cdiv(width, LANES)), size, slabs)
-    else:
-        job = _grad_sums.bind(arguments, (tiles, bundles, cdiv(width, LANES)), size)
-        if wanted.dx is not None and sum_over_ranks is not None:
-            job = _in_two_calls(job, sum_over_ranks, _grad_input.bind(arguments, (tiles,), size))
-    new_partials, new_sums = scratch(stats, 2 * terms * width), scratch(stats, 2 * view.statistics)
+    tasks = {_backward: (tiles, bundles, tiles, vectors), _grad_sums: (tiles, bundles, vectors), _grad_input: (tiles,)}
+    job = pipeline.bind(arguments, tasks[pipeline], view.numel, slabs if pipeline is _backward else 0)
+    new_partials = scratch(stats, 0 if pipeline is _grad_input else 2 * terms * view.channels)
+    new_sums = scratch(stats, 2 * view.statistics)
 
     def launch(
         x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor,
         dx: Tensor | None, dresidual: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
+        sums: Tensor | None = None,
     ) -> None:  # fmt: skip
-        g = dresidual if gated else dy
-        job(x, residual, weight, bias, stats, dy, dx, dresidual, dweight, dbias, g, new_partials(), new_sums())
+        g, sums = dresidual if gated else dy, new_sums() if sums is None else sums
+        job(x, residual, weight, bias, stats, dy, dx, dresidual, dweight, dbias, g, new_partials(), sums)
 
     return launch
+
+
+def channels_backward(norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelGradients) -> Launch:
+    if not needs_gradient_sums(norm, wanted):
+        return _bind_backward(_grad_input, norm, given, wanted)
+    return _bind_backward(_grad_sums if wanted.dx is None else _backward, norm, given, wanted)
+
+
+def channel_sums(norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelSums) -> Launch:
+    job = _bind_backward(_grad_sums, norm, given, ChannelGradients(None, *wanted[1:]))
+    return lambda x, residual, weight, bias, stats, dy, sums, dresidual, dweight, dbias: job(
+        x, residual, weight, bias, stats, dy, None, dresidual, dweight, dbias, sums
+    )
+
+
+def channel_dx(norm: ChannelNorm, given: ChannelBackwardOperands, sums: Tensor, dx: Tensor) -> Launch:
+    job = _bind_backward(_grad_input, norm, given, ChannelGradients(dx, None, None, None))
+    return lambda x, residual, weight, bias, stats, dy, sums, dx: job(
+        x, residual, weight, bias, stats, dy, dx, None, None, None, sums
+    )

@@ -48,6 +48,8 @@ def widen(context: Any, builder: Any, raw: Any, storage: str, target: Any) -> An
 
 
 def narrow(context: Any, builder: Any, value: Any, storage: str) -> Any:
+    if storage == "int64":
+        return builder.fptosi(value, ir.VectorType(STORAGE[storage], LANES))
     if storage == "float64":
         return _resize(builder, value, ir.VectorType(STORAGE[storage], LANES))
     value = _resize(builder, value, FLOATS)

@@ -166,8 +166,11 @@ def merge_states(first: int, last: int, arguments: Any) -> None:
     stats, geometry = call.stats, call.geometry
     statistics = geometry.samples * geometry.channels // geometry.pool
     step = LANES if geometry.pool == 1 else 1
-    rate = 1 / splat(call.batches, 0) if present(call.batches) else full(stats, call.momentum)
+    is_cumulative = present(call.batches) and not call.counts
+    rate = 1 / splat(call.batches, 0) if is_cumulative else full(stats, call.momentum)
     for task in range(first, last):
+        if task == 0 and present(call.batches) and call.counts:
+            store(call.batches, 0, 1, splat(call.batches, 0) + 1)
         at, end = bundle_at(task, geometry)
         while at < end:
             live = min(step, end - at)

@@ -1,17 +1,28 @@
 """The GPU back end: Triton kernels, launched by rule."""
 
-from fusednorm.kernels.triton.channel_launches import channels_backward, channels_forward, merge, moments
+from fusednorm.kernels.triton.channel_launches import (
+    channel_dx,
+    channel_sums,
+    channels_backward,
+    channels_forward,
+    merge,
+    moments,
+    moments_backward,
+)
 from fusednorm.kernels.triton.columns import columns_backward, columns_forward
 from fusednorm.kernels.triton.probe import obstacle
 from fusednorm.kernels.triton.row_launches import rows_backward, rows_forward
 
 __all__ = [
+    "channel_dx",
+    "channel_sums",
     "channels_backward",
     "channels_forward",
     "columns_backward",
     "columns_forward",
     "merge",
     "moments",
+    "moments_backward",
     "obstacle",
     "rows_backward",
     "rows_forward",

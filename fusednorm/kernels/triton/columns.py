@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fusednorm.kernels.contracts import ColumnNorm, Launch, RowBackwardOperands, RowGradients, RowOperands, RowResults
 from fusednorm.kernels.layout import ChannelView, scratch
-from fusednorm.kernels.triton import plans
+from fusednorm.kernels.triton import channel_plans
+from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.moments import measure
@@ -27,9 +28,9 @@ def columns_forward_kernel(
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     _, _, slot, live, count, walk = locate(
-        (samples, outer, channels, 1, span), BLOCK_C, BLOCK_R, ALIGN, True, 1, HUGE, False
+        (samples, outer, channels, 1, 1, span), BLOCK_C, BLOCK_R, ALIGN, True, 0, 0, HUGE, False
     )
-    population, hi, lo, m2, scale = measure(x, walk, eps, ACC, BLOCK_R, True, 1, CENTER)
+    population, hi, lo, m2, scale = measure(x, walk, eps, ACC, BLOCK_R, True, 0, CENTER)
     rstd = inverse_std(m2 / population, scale, eps)
     store_stats(stats + slot, tl.cast(samples, tl.int64) * channels, live, (rstd, hi, lo), CENTER)
     for step in range(tl.cdiv(count, BLOCK_R)):
@@ -48,7 +49,7 @@ def columns_backward_kernel(
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     _, _, slot, live, count, walk = locate(
-        (samples, outer, channels, 1, span), BLOCK_C, BLOCK_R, ALIGN, True, 1, HUGE, False
+        (samples, outer, channels, 1, 1, span), BLOCK_C, BLOCK_R, ALIGN, True, 0, 0, HUGE, False
     )
     rstd, hi, lo = load_stats(stats + slot, tl.cast(samples, tl.int64) * channels, live, CENTER)
     totals, products = tl.zeros((BLOCK_C, BLOCK_R), ACC), tl.zeros((BLOCK_C, BLOCK_R), ACC)
@@ -78,9 +79,11 @@ def columns_backward_kernel(
 _forward, _backward = Launcher(columns_forward_kernel), Launcher(columns_backward_kernel)
 
 
-def _bind(launcher: Launcher, norm: ColumnNorm, examples: tuple[Tensor | None, ...]) -> tuple[Launch, int]:
+def _bind(
+    launcher: Launcher, norm: ColumnNorm, examples: tuple[Tensor, *tuple[Tensor | None, ...]]
+) -> tuple[Launch, int]:
     """The launch, and its number of programs."""
-    tiling = plans.channel_tiling(norm.view)
+    tiling = channel_plans.whole_columns(norm.view, card_of(examples[0]))
     build = launcher.build(tiling.warps, examples, **tiling.constants, CENTER=norm.center)
     span = tiling.steps * tiling.constants["BLOCK_R"]
     return build.bind(

@@ -32,7 +32,7 @@ def _total_channels(
 
 
 @triton.jit
-def _total_statistics(
+def total_statistics(
     partials: tl.tensor, plane: tl.tensor, first_weight: tl.tensor, walk: tl.tuple,
     POOL: tl.constexpr, MEMBERS: tl.constexpr, TERMS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -66,7 +66,7 @@ def finish_kernel(
         statistic, statistics = outputs_of(program - channel_programs, OUTPUTS), slots // POOL
         live = statistic < statistics
         first_weight = None if weight is None else weight + statistic * POOL % channels
-        total, product = _total_statistics(
+        total, product = total_statistics(
             partials, parts * slots, first_weight, (statistic, live, parts, slots), POOL, MEMBERS, TERMS
         )
         tl.store(sums + statistic, total, mask=live)

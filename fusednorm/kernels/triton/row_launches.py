@@ -5,6 +5,7 @@ from torch import Tensor
 from fusednorm.kernels.contracts import Launch, RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
 from fusednorm.kernels.layout import Axes, ChannelView, scratch
 from fusednorm.kernels.triton import plans
+from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.launch import Launcher
 from fusednorm.kernels.triton.partials import bind_finish
 from fusednorm.kernels.triton.row_gradients import row_sums_kernel, rows_backward_kernel
@@ -35,7 +36,7 @@ def _numbers(norm: RowNorm) -> dict[str, float]:
 
 
 def rows_forward(norm: RowNorm, given: RowOperands, results: RowResults) -> Launch:
-    tiling = plans.rows_forward_tiling(norm.view, given.gate is not None)
+    tiling = plans.rows_forward_tiling(norm.view, given.gate is not None, card_of(given.x).rules)
     build = _forward.build(
         tiling.warps, (*given, *results), **tiling.constants, CENTER=norm.center, ACTIVATION=norm.activation.name
     )
@@ -44,7 +45,7 @@ def rows_forward(norm: RowNorm, given: RowOperands, results: RowResults) -> Laun
 
 def _bind_row_sums(norm: RowNorm, given: RowBackwardOperands) -> Launch:
     x, weight, bias, gate, stats, dy, _ = given
-    tiling, examples = plans.row_sums_tiling(norm.view), (x, weight, bias, gate, stats, dy, stats)
+    tiling, examples = plans.row_sums_tiling(norm.view, card_of(x).rules), (x, weight, bias, gate, stats, dy, stats)
     build = _row_sums.build(
         tiling.warps, examples, **tiling.constants, CENTER=norm.center, ACTIVATION=norm.activation.name
     )
@@ -53,7 +54,9 @@ def _bind_row_sums(norm: RowNorm, given: RowBackwardOperands) -> Launch:
 
 def rows_backward(norm: RowNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch:
     view, stats, (dx, dresidual, dweight, dbias, dgate) = norm.view, given.stats, wanted
-    tiling = plans.rows_backward_tiling(view, norm.activation.name is not None or given.gate is not None)
+    tiling = plans.rows_backward_tiling(
+        view, norm.activation.name is not None or given.gate is not None, card_of(given.x).rules
+    )
     sums_rows, sums_columns = tiling.columns > view.groups and dx is not None, dweight is not None or dbias is not None
     build = _backward.build(
         tiling.warps,

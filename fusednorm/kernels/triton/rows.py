@@ -83,7 +83,7 @@ def rows_forward_kernel(
     gate_outer: tl.int64, gate_middle: tl.int64, gate_inner: tl.int64,
     eps: tl.float64, weight_offset: tl.float64, negative_slope: tl.float64,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, STREAM: tl.constexpr,
-    STRIDED: tl.constexpr, GROUPED: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr,
+    STRIDED: tl.constexpr, GROUPED: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr, LATE: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     width = aligned(tl.cast(width, tl.int64 if STREAM else tl.int32), ALIGN)
@@ -99,9 +99,10 @@ def rows_forward_kernel(
     if CENTER:
         pivot = _load_sum(x, residual, total, starts, 0, live, ACC)
     if not STREAM:
-        # No load may follow a reduction: the compiler does not move one across the barrier.
-        gain = load_gain(weight, own + column, column < width, weight_offset, ACC)
-        shift = load_or_zero(bias, own + column, column < width, ACC)
+        # A load after a reduction waits for it: the compiler does not move one across the barrier.
+        if not LATE:
+            gain = load_gain(weight, own + column, column < width, weight_offset, ACC)
+            shift = load_or_zero(bias, own + column, column < width, ACC)
         opening = load_or_zero(gate, gate_start + column, mask, ACC)
         if residual is not None:
             store(total + start + column, d, mask)
@@ -136,5 +137,8 @@ def rows_forward_kernel(
     else:
         if CENTER:
             d -= lo
+        if LATE:
+            gain = load_gain(weight, own + column, column < width, weight_offset, ACC)
+            shift = load_or_zero(bias, own + column, column < width, ACC)
         z = affine(d * (rstd * unscale), gain, shift)
         store(y + start + column, _activated(z, gate, opening, negative_slope, ACTIVATION), mask)

@@ -56,24 +56,24 @@ def inverse(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_sum(values: tl.tensor, planes: tl.tensor = None) -> tl.tensor:
-    """The sum of each row; or, given `planes`, of all the rows that share its plane."""
+def row_sum(values: tl.tensor, sharers: tl.tensor = None) -> tl.tensor:
+    """The sum of each row; or, given the mask `sharers`, of all the rows that share its statistic."""
     sums = tl.sum(values, axis=1, keep_dims=True)
-    if planes is not None:
-        by_plane = tl.sum(tl.where(planes, sums, 0.0), axis=0, keep_dims=True)
-        sums = tl.sum(tl.where(planes, by_plane, 0.0), axis=1, keep_dims=True)
+    if sharers is not None:
+        by_statistic = tl.sum(tl.where(sharers, sums, 0.0), axis=0, keep_dims=True)
+        sums = tl.sum(tl.where(sharers, by_statistic, 0.0), axis=1, keep_dims=True)
     return sums
 
 
 @triton.jit
-def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor, planes: tl.tensor = None) -> tl.tensor:
+def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor, sharers: tl.tensor = None) -> tl.tensor:
     """A finite float near the tile's mean, to serve as `hi`. The pivot keeps large values from overflowing.
 
     Bits far below the data's spread are dropped: `x - hi` would round them the same way for
     most x, and bias a mean that is close to zero.
     """
     pivot = finite_or_zero(pivot)
-    shift = row_sum(tl.where(mask, x - pivot, 0.0) * (1.0 / count), planes)
+    shift = row_sum(tl.where(mask, x - pivot, 0.0) * (1.0 / count), sharers)
     mean = pivot + shift
     grid = tl.minimum(tl.abs(shift), 1e35) * tl.where(mean < 0, -256.0, 256.0)
     return finite_or_zero((mean - grid) + grid)
@@ -98,7 +98,7 @@ def update_lanes(total: tl.tensor, m2: tl.tensor, d: tl.tensor, mask: tl.tensor,
 
 @triton.jit
 def pool_lanes(
-    total: tl.tensor, m2: tl.tensor, count: tl.tensor, population: tl.tensor, planes: tl.tensor = None
+    total: tl.tensor, m2: tl.tensor, count: tl.tensor, population: tl.tensor, sharers: tl.tensor = None
 ) -> tl.tuple:
     """Chan's merge of the lanes, over which each row's `count` values were dealt in turn: lo and m2."""
     LANES: tl.constexpr = total.shape[1]
@@ -106,6 +106,6 @@ def pool_lanes(
     has_extra = tl.arange(0, LANES)[None, :] < count % LANES
     share = tl.where(has_extra, 1.0 / (rounds + 1.0), 1.0 / tl.maximum(rounds, 1.0))
     size = tl.where(has_extra, rounds + 1.0, rounds)
-    lo = row_sum(total, planes) / population
+    lo = row_sum(total, sharers) / population
     delta = total * share - lo
-    return lo, row_sum(m2 + size * delta * delta, planes)
+    return lo, row_sum(m2 + size * delta * delta, sharers)
