@@ -1,5 +1,6 @@
 """Checks that run in every rank of a real process group, each against one process on the whole batch."""
 
+import contextlib
 import copy
 import importlib.util
 import json
@@ -37,7 +38,9 @@ def summed(tensor):
     return tensor
 
 
-def assert_synchronised(sizes, offset=0.0, activation=None, arrange=torch.clone, wrap=lambda m: m, momentum=0.1):
+def assert_synchronised(
+    sizes, offset=0.0, activation=None, arrange=torch.clone, wrap=lambda m: m, momentum=0.1, one_path=True
+):
     ours = fusednorm.NormActivation(fusednorm.SyncBatchNorm(6, momentum=momentum), activation).to(helpers.DEVICE)
     whole = fusednorm.NormActivation(nn.BatchNorm2d(6, momentum=momentum), activation).to(helpers.DEVICE, F64)
     shape = (sum(sizes), 6, 3, 5)
@@ -53,13 +56,13 @@ def assert_synchronised(sizes, offset=0.0, activation=None, arrange=torch.clone,
         assert_near(summed(got.grad), exact.grad)
     for got, exact in zip(ours.buffers(), whole.buffers(), strict=True):
         assert_near(got, exact, 2e-6)
-        assert torch.equal(summed(got), 2 * got), "the ranks must agree to the bit"
+        assert not one_path or torch.equal(summed(got), 2 * got), "ranks on one path must agree to the bit"
 
 
 @check
 def uneven_and_empty_batches_at_any_offset():
     for sizes in [3, 3], [1, 6], [0, 4], [4, 0]:
-        with on_kernels("merge", "channels_backward"):
+        with on_kernels("merge", "channel_sums", "channel_dx"):
             assert_synchronised(sizes, 1e6, momentum=None)
             assert_synchronised(sizes, 0, "relu", channels_last)
 
@@ -94,7 +97,7 @@ def own_process_group():
 @check
 def compiles_without_a_graph_break():
     for sizes in [2, 5], [0, 3]:
-        with on_kernels("merge", "channels_backward"):
+        with on_kernels("merge", "channel_sums", "channel_dx"):
             assert_synchronised(sizes, 1e6, "silu", wrap=lambda module: torch.compile(module, fullgraph=True))
 
 
@@ -110,13 +113,79 @@ def reference_back_end_and_second_derivatives():
     assert_near(results[0], mine(results[1], [2, 5]), 1e-10)
 
 
+class Foreign(torch.Tensor):
+    pass
+
+
+@contextlib.contextmanager
+def on_path(name):
+    """Gives what wraps a module, and what wraps its input."""
+    with fusednorm.use_backend(name) if name in ("torch", "reference") else contextlib.nullcontext():
+        wrap = (lambda module: torch.compile(module, fullgraph=True)) if name == "compiled" else (lambda module: module)
+        yield wrap, (lambda x: x.clone().as_subclass(Foreign).detach()) if name == "subclass" else torch.clone
+
+
+@check
+def a_rank_on_any_path_meets_one_on_the_kernels():
+    for name in "torch", "reference", "subclass", "compiled":
+        for sizes in [2, 5], [4, 0]:
+            torch.compiler.reset()
+            with on_path(name if dist.get_rank() else "kernels") as (wrap, arrange), primitive_calls() as calls:
+                assert_synchronised(sizes, 1e6, "silu", arrange, wrap, one_path=False)
+            assert bool(calls) == (dist.get_rank() == 0 or name == "compiled")
+
+
+@check
+def second_derivatives_with_the_ranks_on_different_paths():
+    x, dy, results = randn(7, 3, dtype=F64), randn(7, 3, seed=1, dtype=F64), []
+    for norm, rows in (fusednorm.SyncBatchNorm(3), lambda t: mine(t, [2, 5])), (nn.BatchNorm1d(3), lambda t: t):
+        leaf = rows(x).clone().requires_grad_()
+        with on_path("torch" if dist.get_rank() else "kernels"):
+            y = fusednorm.NormActivation(norm.to(x), "silu")(leaf)
+        (dx,) = torch.autograd.grad(y, leaf, rows(dy), create_graph=True)
+        results += torch.autograd.grad(dx.square().sum(), leaf)
+    assert_near(results[0], mine(results[1], [2, 5]), 1e-10)
+
+
+@check
+def a_rank_whose_output_gets_no_gradient_still_adds_its_sums():
+    class Unused(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, y: y.clone())
+        backward = staticmethod(lambda ctx, dy: None if dist.get_rank() else dy)
+
+    x, dy = randn(6, 3), randn(6, 3, seed=1)
+    leaf, whole = mine(x, 3).requires_grad_(), x.double().requires_grad_()
+    Unused.apply(fusednorm.SyncBatchNorm(3, device=x.device)(leaf)).backward(mine(dy, 3))
+    helpers.exact_channel_norm(whole)[:3].backward(dy[:3].double())
+    assert_near(leaf.grad, mine(whole.grad, 3))
+
+
+@check
+def compiled_branches_keep_their_order_whatever_each_ranks_sizes():
+    """The two norms have one width, so a swap of their collectives would go unnoticed by the process group."""
+    torch.compiler.reset()
+    sizes, weights = ([256, 8], [8, 256]), [randn(8, 8, seed=seed) for seed in (3, 4)]
+
+    def branches(norms, *inputs):
+        return sum((norm(x @ w) @ w).sin().sum() for norm, x, w in zip(norms, inputs, weights, strict=True))
+
+    wholes = [randn(264, 8, seed=seed, offset=seed).requires_grad_() for seed in (1, 2)]
+    leaves = [mine(x.detach(), split).requires_grad_() for x, split in zip(wholes, sizes, strict=True)]
+    ours = [fusednorm.SyncBatchNorm(8, device=helpers.DEVICE) for _ in wholes]
+    with on_kernels("channel_dx"):
+        torch.compile(branches, fullgraph=True, dynamic=False)(ours, *leaves).backward()
+    branches([nn.BatchNorm1d(8, device=helpers.DEVICE) for _ in wholes], *wholes).backward()
+    for leaf, whole, split in zip(leaves, wholes, sizes, strict=True):
+        assert_near(leaf.grad, mine(whole.grad, split), 1e-4)
+
+
 @check
 def ddp_made_before_convert():
     torch.manual_seed(0)
     whole = nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.LayerNorm(6)).to(helpers.DEVICE)
     synchronised = fusednorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
     model, x = fusednorm.convert(nn.parallel.DistributedDataParallel(synchronised)), randn(8, 5)
-    with on_kernels("rows_backward", "channels_backward"):
+    with on_kernels("rows_backward", "channel_dx"):
         model(mine(x, 4)).sin().mean().backward()
     whole(x).sin().mean().backward()
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
@@ -131,7 +200,7 @@ def fsdp2_with_bfloat16_parameters():
     whole = nn.Sequential(nn.Linear(5, 6, bias=False), nn.SyncBatchNorm(6), nn.LayerNorm(6)).to(helpers.DEVICE)
     mesh, policy = dist.init_device_mesh(helpers.DEVICE, (2,)), MixedPrecisionPolicy(BF16, torch.float32)
     model, x, dy = fully_shard(copy.deepcopy(whole), mesh=mesh, mp_policy=policy), randn(16, 5), randn(16, 6, seed=1)
-    with on_kernels("rows_backward", "channels_backward"):
+    with on_kernels("rows_backward", "channel_dx"):
         y = fusednorm.convert(model)(mine(x, 8))
         (y * mine(dy, 8)).mean().backward()
     whole[1].__class__ = nn.BatchNorm1d
@@ -290,9 +359,9 @@ def lightnings_sync_batchnorm_stays_on_the_kernels():
 def run_rank(rank, backend, folder):
     torch.set_num_threads(1)
     use_nccl = backend == "triton" and torch.cuda.device_count() >= 2
-    if use_nccl:
+    if backend == "triton" and torch.cuda.is_available():
         helpers.DEVICE = "cuda"
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     store = f"file://{folder}/store"
     dist.init_process_group("nccl" if use_nccl else "gloo", store, timedelta(seconds=240), 2, rank)
     if backend == "triton":

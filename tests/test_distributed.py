@@ -2,7 +2,6 @@ import json
 import sys
 
 import pytest
-import torch
 
 import ranks
 from helpers import run_python
@@ -15,15 +14,12 @@ BACKENDS = [
 
 @pytest.fixture(scope="module", params=BACKENDS)
 def outcomes(request, tmp_path_factory):
-    """Starts two processes once for all checks: on NCCL with two GPUs, else on gloo."""
+    """Starts two processes once for all checks: on NCCL with two GPUs, else on gloo, where they share any GPU."""
     if request.param == "triton":
         pytest.importorskip("triton")
     folder = tmp_path_factory.mktemp("ranks")
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    interpret = str(int(torch.cuda.device_count() < 2))
-    done = run_python(
-        ranks.__file__, request.param, folder, check=False, GLOO_SOCKET_IFNAME=loopback, TRITON_INTERPRET=interpret
-    )
+    done = run_python(ranks.__file__, request.param, folder, check=False, GLOO_SOCKET_IFNAME=loopback)
     return [json.loads(path.read_text()) for path in folder.glob("?.json")], done.stderr[-3000:]
 
 
