@@ -48,6 +48,12 @@ STEPS = {
         "task=models models=[resnet50,qwen3] setups=[torch,convert,fused,recompute]",
         "batch_size=1 rounds=1 precision=32-true",
     ),
+    "small_batch": Step(
+        "ResNet-50 where the host's time counts",
+        "bench",
+        "task=models models=[resnet50] setups=[torch,convert,fused] batch_size=32",
+        "batch_size=1 rounds=1 precision=32-true",
+    ),
     "graphs": Step('a CUDA graph, mode="reduce-overhead", SyncBatchNorm on NCCL', "pytest", GRAPHS, ""),
     "widths": Step(
         "LayerNorm's share of copy bandwidth",
@@ -66,12 +72,7 @@ STEPS = {
         " ".join(["tests", *(f"--ignore={path}" for path in [*PARITY, GRAPHS])]),
         "-k ranks",
     ),
-    "sweep": Step(
-        "other launch rules",
-        "bench",
-        "task=sweep ops=[layer_norm,batch_norm] dtypes=[bf16] shapes=[gpt2,llama,resnet50_3_nhwc,resnet50_4_nchw]",
-        TINY_BENCH,
-    ),
+    "tune": Step("the best launch rules for this card, saved beside the report", "bench", "task=tune", "rounds=6"),
 }
 
 
@@ -152,8 +153,10 @@ def main(argv: list[str] | None = None) -> None:
         # Forced, so that a fall back to torch's operators cannot pass for the kernels.
         environment = {"FUSEDNORM_BACKEND": "triton"}
         if given.rehearse:  # whole models are too slow to interpret
-            backend = "cpu" if STEPS[name].program == "train" or name == "models" else "triton"
+            backend = "cpu" if STEPS[name].program == "train" or "task=models" in STEPS[name].arguments else "triton"
             environment = {"FUSEDNORM_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        if name == "tune":  # a check does not change the rules that the user's own runs follow
+            environment["FUSEDNORM_RULES_DIR"] = str(folder.resolve())
         print(f"{name}: {STEPS[name].purpose} (output in {folder / name}.log)", flush=True)
         records.write_json(folder / f"{name}.json", {"outcome": "INTERRUPTED", "seconds": "", "date": ""})
         done = run_step(name, _command(name, folder, given.rehearse, overrides), folder, environment, STEP_SECONDS)

@@ -14,7 +14,7 @@ from fusednorm.train.help import keys
 from fusednorm.train.settings import typed
 from fusednorm.train.tables import Page
 
-from . import accuracy, coverage, host, memory, models, speed, sweep
+from . import accuracy, coverage, host, memory, models, speed, tuning
 from .public_models import MODELS
 from .settings import Settings
 from .shapes import SHAPES, dimensions
@@ -24,7 +24,8 @@ TASKS = {
     "speed": speed.run,
     "models": models.run,
     "host": host.run,
-    "sweep": sweep.run,
+    "tune": tuning.tune,
+    "sweep": tuning.sweep,
     "accuracy": accuracy.run,
     "memory": memory.run,
     "coverage": coverage.run,

@@ -2,7 +2,7 @@ defaults:
   - _self_
   - suite: headline
 
-task: speed           # speed, models, host (tiny modules), sweep (Triton launch rules), accuracy, memory or coverage
+task: speed           # speed, models, host, tune, sweep, accuracy, memory or coverage
 device: auto          # auto, cpu or cuda
 rounds: ${suite.rounds}   # timed samples of each contender, taken in turns; an interval needs 6
 ops: ${suite.ops}         # names from the list below; * is a wildcard in any list
@@ -37,7 +37,8 @@ hydra:
       fusednorm-bench 'shapes=[8x512x576]'             your own shape
       fusednorm-bench task=models 'models=[resnet50]'  whole training steps
       fusednorm-bench task=host                        the cost of calling a tiny module
-      fusednorm-bench task=sweep                       try other Triton launch rules on this GPU
+      fusednorm-bench task=tune                        find and save the best launch rules for this GPU
+      fusednorm-bench task=sweep 'shapes=[8x512x576]'  try the launch rules on your shapes, and save nothing
       fusednorm-bench task=accuracy                    error against the data's offset
       fusednorm-bench task=memory                      bytes saved for backward by a block
       fusednorm-bench task=coverage                    the norms of installed libraries that convert reaches

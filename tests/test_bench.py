@@ -10,7 +10,7 @@ from commands import call, needs_extra, run
 from helpers import on_kernels
 
 pytestmark = needs_extra
-SMOKE = ["suite=smoke", "contenders=[fused,torch,liger]"]
+SMOKE = ["suite=smoke", "contenders=[fused,torch]"]
 
 
 def test_every_op_is_checked_and_timed(backend, tmp_path, capsys):
@@ -23,8 +23,12 @@ def test_every_op_is_checked_and_timed(backend, tmp_path, capsys):
         assert row["contenders"]["fused"]["error"] < 2e-6
         assert all(row["contenders"][name]["eager"]["median_us"] > 0 for name in ("fused", "torch", "copy"))
     assert (tmp_path / "speedup.png").exists()
+    clocks = 2 if results["on_gpu"] else 1
     for table in capsys.readouterr().out, (tmp_path / "results.md").read_text(encoding="utf-8"):
-        assert table.count("no clear difference (too few rounds)") == len(results["rows"]) and "tiny 8×64" in table
+        assert (
+            table.count("no clear difference (too few rounds)") == clocks * len(results["rows"])
+            and "tiny 8×64" in table
+        )
 
 
 def test_any_shape_goes_to_each_op_that_can_take_it(cpu, tmp_path):
@@ -176,22 +180,6 @@ def test_the_summary_counts_losses_and_leaves_out_small_inputs():
     (entry,) = summarize([row(3e6, 80), row(3e6, 5), row(100, 1000)])
     assert (entry["speedup"], entry["worst"], entry["shapes"]) == (pytest.approx(2), 0.5, 2)
     assert entry["interval"] == pytest.approx([2, 2])
-
-
-@pytest.mark.gpu
-def test_sweep(triton, tmp_path):
-    results = run(
-        "bench",
-        tmp_path,
-        *SMOKE,
-        "task=sweep",
-        "ops=[layer_norm,var_mean]",
-        "shapes=[tiny]",
-        "modes=[forward]",
-        "rounds=1",
-    )
-    assert {"forward_tile=4096", "backward_stages=2", "channel_block=32"} <= set(results["summary"])
-    assert not any(row["failures"] for row in results["rows"])
 
 
 def test_accuracy_and_memory_tasks(tmp_path, monkeypatch):

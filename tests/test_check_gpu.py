@@ -32,7 +32,7 @@ def test_a_step_that_fails_or_overruns_is_reported_and_the_rest_go_on(check_gpu,
     outcomes = {
         cells[1]: cells[3] for line in report.splitlines() if len(cells := line.replace("| ", "|").split("|")) == 7
     }
-    assert [outcomes[f"{name} "].strip() for name in (*scripts, "sweep")] == [
+    assert [outcomes[f"{name} "].strip() for name in (*scripts, "tune")] == [
         "STOPPED after 2 s",
         "FAILED with status 3",
         "passed",
