@@ -107,3 +107,5 @@ CASES = PLAIN | {
         "xWB",
     ),
 }
+# On a GPU, moments over fewer values than this shape gives them save no statistics.
+WITH_SAVED_MOMENTS = (130, 2, 130)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -126,6 +127,18 @@ def small_triton_tiles(fresh_plans, monkeypatch):
     parts_for = plans.parts_for
     for module in plans, channel_plans:
         monkeypatch.setattr(module, "parts_for", lambda tiling, wave, *_: parts_for(tiling, 3 * tiling.columns))
+
+
+@pytest.fixture
+def lone_rank(monkeypatch):
+    """A process group of one, over which a SyncBatchNorm makes its collectives all the same."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group(
+        "nccl" if helpers.DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+    monkeypatch.setattr("fusednorm.ops.distributed.ranks_to_sync", lambda group: dist.group.WORLD.group_name)
+    yield
+    dist.destroy_process_group()
 
 
 @pytest.fixture

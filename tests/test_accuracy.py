@@ -5,7 +5,7 @@ import torch
 
 import fusednorm
 import helpers
-from cases import CASES, PLAIN
+from cases import CASES, PLAIN, WITH_SAVED_MOMENTS
 from fusednorm import functional as fn
 from helpers import (
     BF16,
@@ -64,7 +64,7 @@ def test_half_results_are_the_nearest_value(backend, dtype, name):
 
 def test_saved_statistics_are_never_half(backend):
     for case in CASES.values():
-        inputs = [x.requires_grad_() for x in case.inputs(dtype=BF16)]
+        inputs = [x.requires_grad_() for x in case.inputs(WITH_SAVED_MOMENTS, BF16)]
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t.dtype), lambda _: None):
             case.fused(*inputs)

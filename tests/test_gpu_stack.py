@@ -1,18 +1,15 @@
 """Graphs, streams and NCCL. With no GPU, those that can run in the interpreter do."""
 
 import copy
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import fusednorm
 import helpers
 from everything import Everything, assert_same_step, image
 from fusednorm import functional as fn
-from fusednorm.ops import distributed
 from helpers import assert_near, assert_parity, on_kernels, primitive_calls, randn
 
 pytestmark = pytest.mark.gpu
@@ -31,18 +28,11 @@ def test_reduce_overhead(triton):
     assert helpers.DEVICE == "cpu" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-def test_sync_batch_norms_collectives_in_a_group_of_one(triton, monkeypatch):
+def test_sync_batch_norms_collectives_in_a_group_of_one(triton, lone_rank):
     """One GPU is enough to take them through NCCL. Two ranks are in test_distributed.py."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    backend = "nccl" if helpers.DEVICE == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        monkeypatch.setattr(distributed, "ranks_to_sync", lambda group: dist.group.WORLD.group_name)
-        x, norm = randn(5, 6, 7, offset=1e4), fusednorm.SyncBatchNorm(6, momentum=None, device=helpers.DEVICE)
-        with torch.profiler.profile() as profile, on_kernels("merge"):
-            assert_parity(norm, helpers.exact_channel_norm, x)
-    finally:
-        dist.destroy_process_group()
+    x, norm = randn(5, 6, 7, offset=1e4), fusednorm.SyncBatchNorm(6, momentum=None, device=helpers.DEVICE)
+    with torch.profiler.profile() as profile, on_kernels("merge"):
+        assert_parity(norm, helpers.exact_channel_norm, x)
     assert sum(event.name.startswith("c10d::") for event in profile.events()) == 2
     assert_near(norm.running_var, x.double().var((0, 2)))
 

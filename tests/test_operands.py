@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import fusednorm
 import helpers
-from cases import CASES
+from cases import CASES, WITH_SAVED_MOMENTS
 from fusednorm import functional as fn
 from helpers import CustomOpCalls, as_tuple, assert_near, assert_parity, on_kernels, primitive_calls, randn
 
@@ -101,7 +101,7 @@ def test_an_operand_that_changed_since_forward_is_named(backend, name, index, ch
 
 @pytest.mark.parametrize("name", WITH_EVERY_OPERAND)
 def test_a_released_gradient_and_statistics_that_a_hook_spoilt(backend, name):
-    inputs = [t.requires_grad_() for t in CASES[name].inputs()]
+    inputs = [t.requires_grad_() for t in CASES[name].inputs(WITH_SAVED_MOMENTS)]
     y = as_tuple(CASES[name].fused(*inputs))[0]
     release(dy := torch.ones_like(y))
     with pytest.raises(RuntimeError, match=r"(dy|dspread) needs"):

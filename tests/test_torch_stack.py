@@ -77,14 +77,15 @@ def test_a_compiled_function_follows_a_change_of_back_end(cpu):
 
 
 @pytest.mark.parametrize("arrange", [channels_last, lambda x: x.repeat(1, 1, 1, 2)[..., ::2]], ids=["nhwc", "sliced"])
-def test_opcheck_on_every_op_as_it_is_really_called(backend, arrange):
+def test_opcheck_on_every_op_as_it_is_really_called(backend, lone_rank, arrange):
     with CustomOpCalls() as recorder:
-        Everything()(arrange(image()).requires_grad_()).sum().backward()
+        for model in Everything(), fusednorm.SyncBatchNorm(4, device=helpers.DEVICE):
+            model(arrange(image()).requires_grad_()).sum().backward()
     first_calls = dict(recorder.calls[::-1])
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusednorm::")}
     assert {op.name() for op in first_calls} == registered
     for op, args in first_calls.items():
-        differentiable = not op.name().endswith("backward")
+        differentiable = not op.name().endswith(("backward", "rank_state"))
         leaves = [
             a.detach().requires_grad_(a.requires_grad and differentiable) if torch.is_tensor(a) else a for a in args
         ]
