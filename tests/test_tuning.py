@@ -58,7 +58,7 @@ def tune(tmp_path):
 def test_clear_winners_are_saved_and_the_library_plans_with_them(kind, timings, tmp_path, caplog):
     noise = iter([0.5, 1.1, 0.5] * 99)
     timings |= {("forward_tile", 512): 0.9, ("forward_tile", 1024): 0.8, ("channel_tile", 4096): 0.9}
-    timings |= {("backward_tile", 1024): 0.99, ("paired_tile", 4096): 1.2, ("owned_tile", 4096): lambda: next(noise)}
+    timings |= {("backward_tile", 1024): 0.99, ("paired_tile", 8192): 1.2, ("owned_tile", 4096): lambda: next(noise)}
     winners = {"forward_tile": 1024, "channel_tile": 4096}
     assert tune(tmp_path)["rules"] == winners
     assert json.loads(cards.rules_file(kind).read_text()) == {"format": 1, "card": kind, "rules": winners}

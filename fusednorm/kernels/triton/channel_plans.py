@@ -36,7 +36,7 @@ def _tiling(view: ChannelView, block_c: int, block_r: int, per_thread: int, plan
         "PLANES": planes,
         "GROUPS": groups,
         "HUGE": view.numel + overhang >= 2**31,
-        "TERMS": min(block_r, 16),
+        "TERMS": min(block_r, 32),
     }
     steps = cdiv(outer if interleaved else outer * inner, block_r)
     return Tiling(warps_for(block_c * block_r, per_thread), constants, samples * cdiv(channels, width), steps)

@@ -32,7 +32,7 @@ class Rules:
     owned_block: int = _rule(16)  # the fewest interleaved channels in a tile: a sector of a half type
     owned_idle_below: int = _rule(2**18)  # an input this small is better off with idle SMs than with a second launch
     paired_largest: int = _rule(2**24, 2**22, 2**26)  # up to here, the second sweep merges the first one's parts
-    paired_tile: int = _rule(8192, 4096)
+    paired_tile: int = _rule(4096, 8192)
     paired_per_thread: int = _rule(16, 8)
     paired_block: int = _rule(32, 64)
     short_block: int = _rule(1024)  # statistics in a tile, where each covers few values
