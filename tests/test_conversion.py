@@ -266,12 +266,13 @@ def test_stored_models(cpu):
             assert_near(restored(x), plain.eval()(x), 1e-4)
 
 
-def test_a_model_pickled_by_release_0_1_still_runs(cpu):
-    pytest.importorskip("timm")
-    model, x, want = torch.load(Path(__file__).with_name("stored") / "model_0_1.pt", weights_only=False)
+@pytest.mark.parametrize(("file", "norms"), [("model_0_1.pt", 6), ("model_with_foreign_norms.pt", 8)])
+def test_a_model_pickled_by_an_earlier_release_still_runs(cpu, file, norms):
+    pytest.importorskip("timm"), pytest.importorskip("transformers")
+    model, x, want = torch.load(Path(__file__).with_name("stored") / file, weights_only=False)
     with on_kernels():
         assert_near(model(x), want)
-    assert fusednorm.explain(model).endswith("6 of 6 fused")
+    assert fusednorm.explain(model).endswith(f"{norms} of {norms} fused")
 
 
 def test_swa_update_bn(cpu):
