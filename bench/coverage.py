@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import fusednorm
-from fusednorm.graph.nodes import leaves
+from fusednorm import compat
 from fusednorm.ops.cache import forget_plans
 from fusednorm.ops.dispatch import logger
 from fusednorm.train.tables import Page
@@ -68,7 +68,7 @@ def _built(kind: type[nn.Module]) -> nn.Module | None:
 
 def _outputs(module: nn.Module, call: Call) -> list[Tensor]:
     torch.manual_seed(0)
-    return [leaf for leaf in leaves(module(*call[0], **call[1])) if isinstance(leaf, Tensor)]
+    return compat.tensors_in(module(*call[0], **call[1]))
 
 
 def _call_as_a_norm(module: nn.Module) -> Call | None:

@@ -3,8 +3,8 @@
 from fusednorm import functional
 from fusednorm.adapters import register_adapter
 from fusednorm.comparison.run import compare
-from fusednorm.conversion import convert, revert
-from fusednorm.explanation import explain
+from fusednorm.conversion.explanation import explain
+from fusednorm.conversion.swapping import convert, revert
 from fusednorm.fusions import AddNorm, NormActivation
 from fusednorm.modules import (
     BatchNorm1d,

@@ -1,6 +1,6 @@
 """The subclass that `convert` gives a norm of another library's, or of a user's.
 
-Its forward is an adapter that the user registered, or else a replay of the original's on the kernels.
+Its forward is an adapter that the user registered, or else the original's, traced and with its norms on the kernels.
 """
 
 import copy
@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn.modules import batchnorm
 
-from fusednorm import compat
-from fusednorm.graph.nodes import leaves, mapped
-from fusednorm.graph.replay import replay
+from fusednorm import compat, modules
+from fusednorm.graph.forward import TracedForward
+from fusednorm.graph.swap import SwappedOperators
+from fusednorm.ops import distributed
 from fusednorm.ops.cache import can_be_kept
 
 Adapter = Callable[..., Any]
@@ -88,14 +90,16 @@ def _run_aside(module: Any, args: Any, kwargs: Any) -> Any:
     twin = object.__new__(module._original_class)
     vars(twin).update({k: v for k, v in vars(module).items() if k != "forward"})
     vars(twin).update(copy.deepcopy({name: vars(module)[name] for name in ("_buffers", "_modules")}, shared))
-    args, kwargs = mapped(lambda value: value.clone() if isinstance(value, Tensor) else value, (args, kwargs))
-    gpus = {tensor.device for tensor in leaves((args, kwargs)) if isinstance(tensor, Tensor) and tensor.is_cuda}
+    args, kwargs = compat.map_leaves(
+        lambda value: value.clone() if isinstance(value, Tensor) else value, (args, kwargs)
+    )
+    gpus = {tensor.device for tensor in compat.tensors_in((args, kwargs)) if tensor.is_cuda}
     with torch.random.fork_rng(list(gpus)):
         return twin.forward(*args, **kwargs)
 
 
 def _difference(got: Any, want: Any, coarsest: float) -> str | None:
-    ours, theirs = ([leaf for leaf in leaves(result) if isinstance(leaf, Tensor)] for result in (got, want))
+    ours, theirs = compat.tensors_in(got), compat.tensors_in(want)
     kinds = [", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors) for tensors in (ours, theirs)]
     if kinds[0] != kinds[1]:
         return f"it returns {kinds[0]}, not {kinds[1]}"
@@ -140,22 +144,48 @@ def _checked(adapter: Adapter) -> Adapter:
     return run
 
 
+def _converted(original: Any) -> Adapter:
+    def swapped(module: Any, ranks: str | None, *args: Any, **kwargs: Any) -> Any:
+        def run() -> Any:
+            with SwappedOperators(ranks):
+                return original.forward(module, *args, **kwargs)
+
+        return compat.undoing_its_effects(run)
+
+    traced = TracedForward(lambda *args, **kwargs: original.forward(*args, **kwargs))
+    synchronised = TracedForward(swapped, is_given_the_ranks=True)
+
+    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+        is_shared = module.training and compat.is_synchronised(module)
+        ranks = distributed.ranks_to_sync(compat.group_of(module)) if is_shared else None
+        if not torch.compiler.is_dynamo_compiling():
+            return synchronised(module, (ranks, *args), kwargs) if is_shared else traced(module, args, kwargs)
+        # A norm inside it has been converted, or left, by itself.
+        holds_norms = any(compat.is_norm_module(child) or list(child.children()) for child in module.children())
+        if ranks is None and (holds_norms or compat.is_exporting()):
+            return original.forward(module, *args, **kwargs)
+        return swapped(module, ranks, *args, **kwargs)
+
+    return run
+
+
 @cache
 def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:
-    registered = None if adapter is None else _checked(adapter)
+    run = _converted(original) if adapter is None else _checked(adapter)
 
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Proxy):
             if compat.is_fx_leaf(self, args[0]):
                 return compat.fx_call(self, *args, **kwargs)
-            if registered is None:
+            if adapter is None:
                 return original.forward(self, *args, **kwargs)
-        if registered is None:
-            return replay(self, original.forward, args, kwargs)
-        return registered(self, *args, **kwargs)
+        return run(self, *args, **kwargs)
 
     # The name and the signature stay, for wrap policies and for callers that look at either.
     members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
     members |= {"_original_class": original, "_has_own_formula": adapter is not None}
     members["forward"] = compat.scripted_as(_fused_forward, original.forward)
-    return type(original.__name__, (Adapted, original), members)
+    # `super().forward` then reaches fusednorm's SyncBatchNorm, which unlike torch's can be traced.
+    is_torchs_sync = issubclass(original, batchnorm.SyncBatchNorm) and not issubclass(original, modules.Fused)
+    between = (modules.SyncBatchNorm,) if is_torchs_sync and original is not batchnorm.SyncBatchNorm else ()
+    return type(original.__name__, (Adapted, original, *between), members)

@@ -5,10 +5,12 @@ import functools
 import itertools
 import logging
 import operator
+import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import BuiltinFunctionType, FunctionType, NoneType, SimpleNamespace
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, NoneType, SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -44,7 +46,7 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 has_storage = torch._C._has_storage
 is_jit_tracing = torch._C._is_tracing
 profiler_range = torch._C._profiler._RecordFunctionFast
-map_leaves = _pytree.tree_map
+leaves, map_leaves = _pytree.tree_leaves, _pytree.tree_map
 real_tensors = _disable_current_modes
 fake_tensors = FakeTensorMode
 saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -56,10 +58,57 @@ def forward_ad_active() -> bool:
 
 
 def has_function_modes() -> bool:
-    """Other than the one that sets a default device."""
+    """The mode that sets a default device does not count."""
     if not torch._C._len_torch_function_stack():
         return False
     return not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def is_watched() -> bool:
+    """Whether a mode, a tracer or a transform expects to see each operator that the user's code calls."""
+    return bool(
+        dispatch_modes() or has_function_modes() or transforms_active() or is_jit_tracing() or forward_ad_active()
+    )
+
+
+def dynamo_is_on() -> bool:
+    from torch._dynamo import config, eval_frame
+
+    return (
+        eval_frame._stance.stance == "default" and not config.disable and os.environ.get("TORCHDYNAMO_DISABLE") != "1"
+    )
+
+
+def dynamo_settings(wanted: dict[str, Any]) -> Any:
+    from torch._dynamo import config
+
+    return config.patch({name: value for name, value in wanted.items() if hasattr(config, name)})
+
+
+def run_if_compiled(function: Callable[..., T], *arguments: Any) -> T:
+    """Runs a graph that Dynamo has for the call, or else the function itself. torch.compile takes longer."""
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None or frames._stance.stance == "force_eager":
+        return function(*arguments)
+    prior = eval_frame.set_eval_frame(False)
+    try:
+        return function(*arguments)
+    finally:
+        eval_frame.set_eval_frame(prior)
+
+
+def is_dynamos_refusal(error: Exception) -> bool:
+    """Otherwise the traced code raised it, as it would have with real tensors."""
+    is_unsupported = type(error).__name__ in ("Unsupported", "UserError") and "Observed exception" not in str(error)
+    return is_unsupported or "NotImplementedError" in str(error)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """The caller's modes, such as a default device or fake tensors, are off."""
+    with real_tensors(), torch.inference_mode(False), ExitStack() as modes:
+        while torch._C._len_torch_function_stack():
+            modes.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 def is_profiling() -> bool:
@@ -204,12 +253,13 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module_globals._global_forward_hooks
-        or module_globals._global_forward_pre_hooks
-        or module_globals._global_backward_hooks
-        or module_globals._global_backward_pre_hooks
+        or module_globals._has_any_global_hook()
         or "forward" in module.__dict__
     )
+
+
+def has_global_hooks_on_children(module: nn.Module) -> bool:
+    return bool(module._modules and module_globals._has_any_global_hook())
 
 
 def process_group(name: str) -> Any:
@@ -273,8 +323,9 @@ def rearrangement(node: Any) -> Callable[[Tensor], Tensor] | None:
     return operator.methodcaller("transpose" if name == "TransposeBackward0" else "permute", *dims)
 
 
-def is_torch_function(value: object) -> bool:
-    return isinstance(value, BuiltinFunctionType) and str(value.__module__).startswith("torch")
+def original_class(kind: type) -> type[nn.Module]:
+    """The class that a module had before it was converted."""
+    return vars(kind).get("_original_class", kind)
 
 
 def is_norm_module(module: nn.Module) -> bool:
@@ -290,7 +341,7 @@ def has_a_class_of_its_own(module: nn.Module) -> bool:
 
 def is_synchronised(module: nn.Module) -> bool:
     """Whether its batch statistics are those of a process group."""
-    return isinstance(module, batchnorm.SyncBatchNorm) or "_synchronised_over" in vars(module)
+    return isinstance(module, batchnorm.SyncBatchNorm) or hasattr(module, "_synchronised_over")
 
 
 def group_of(module: Any) -> Any:

@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from torch import nn
 
 from fusednorm import compat
-from fusednorm.conversion import Exclusion, convert, excluded_by, revert
+from fusednorm.conversion.swapping import Exclusion, convert, excluded_by, revert
 from fusednorm.modules import SyncBatchNorm
 
 __all__ = ["ConvertNorms"]

@@ -4,7 +4,6 @@ They need no attribute that torch's lack, so `convert` can give their class to a
 TorchScript skips each branch under `not is_scripting()`, so a scripted model needs no fusednorm.
 """
 
-import warnings
 from typing import Any
 
 import torch
@@ -13,9 +12,7 @@ from torch.fx import Proxy
 from torch.nn import functional as F
 from torch.nn.modules import batchnorm, instancenorm, normalization
 
-from fusednorm import adapters, compat, functional
-from fusednorm.graph.probe import probe
-from fusednorm.graph.standin import original_class
+from fusednorm import compat, functional
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.activations import activate
@@ -36,13 +33,14 @@ class Fused(nn.Module):
     """What all these classes share."""
 
     _original_class: Any
+    _torch_class: Any  # the same, but that an adapted subclass has an original of its own
     _stock_forward: Any
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__ == __name__ and hasattr(nn, cls.__name__):
-            cls._original_class = cls.__bases__[-1]
-            forward = cls._original_class.forward
+            cls._original_class = cls._torch_class = cls.__bases__[-1]
+            forward = cls._torch_class.forward
             cls._stock_forward = [forward if is_stock(forward) else None]  # in a list, or it would be a method
 
     def _get_name(self) -> str:
@@ -50,14 +48,14 @@ class Fused(nn.Module):
 
     def _is_diverted(self, input: Any) -> bool:
         """Whether fx is tracing, or the forward of torch's class has been replaced."""
-        return isinstance(input, Proxy) or self._original_class.forward is not self._stock_forward[0]
+        return isinstance(input, Proxy) or self._torch_class.forward is not self._stock_forward[0]
 
     def _diverted(self: Any, input: Any) -> Any:
         if compat.is_fx_leaf(self, input):
             return compat.fx_call(self, input)
         # One written for torch's class would ignore fusednorm's options.
         if self._is_diverted(None) and not getattr(self, "_has_own_formula", False):
-            return self._original_class.forward(self, input)
+            return self._torch_class.forward(self, input)
         return self._activated(input, NO_ACTIVATION)
 
 
@@ -382,29 +380,9 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         A subclass that only adds child modules, such as timm's BatchNormAct2d, is converted and synchronised in place.
         Any other with its own `forward` is left alone with a warning: replacing it would drop what it adds.
         """
-        replacements: dict[nn.Module, nn.Module] = {}
-        plain = (compat.BatchNormBase.forward, batchnorm.SyncBatchNorm.forward, FusedBatchNorm.forward)
-        for name, norm in module.named_modules():
-            kind = original_class(type(norm))
-            if not isinstance(norm, compat.BatchNormBase):
-                continue
-            if type(norm).forward in plain:
-                replacements[norm] = batchnorm.SyncBatchNorm.convert_sync_batchnorm(norm, process_group)
-                replacements[norm].__class__ = cls
-            elif "forward" not in vars(norm) and not adapters.has_adapter(kind) and probe(norm).ends_with_batch_norm:
-                norm.__class__ = adapters.adapted_class(kind)
-                setattr(
-                    norm,
-                    "process_group" if isinstance(norm, batchnorm.SyncBatchNorm) else "_synchronised_over",
-                    process_group,
-                )
-            else:
-                message = f"{name or 'the module'} ({type(norm).__name__}) has its own forward and is not synchronised"
-                warnings.warn(message, stacklevel=2)
-        for path, norm in list(module.named_modules(remove_duplicate=False)):
-            if path and norm in replacements:
-                module.set_submodule(path, replacements[norm])
-        return replacements.get(module, module)
+        from fusednorm.conversion.synchronising import synchronise  # which itself needs these classes
+
+        return synchronise(module, process_group, cls)
 
 
 compat.let_ddp_accept(SyncBatchNorm)

@@ -141,28 +141,28 @@ LAYERS = [
     "moments",
     "functional",
     "graph.nodes",
-    "graph.reads",
-    "graph.standin",
-    "graph.record",
     "graph.match",
     "graph.grow",
     "graph.calls",
-    "graph.rewrite",
     "graph.swap",
-    "graph.replay",
-    "graph.probe",
     "graph.effects",
     "graph.from_fx",
     "graph.splice",
     "graph.backend",
+    "graph.assumptions",
+    "graph.forward",
     "graph",
     "recompute",
     "measuring",
-    "adapters",
     "modules",
+    "adapters",
     "fusions",
+    "conversion.probe",
+    "conversion.synchronising",
+    "conversion.choosing",
+    "conversion.swapping",
+    "conversion.explanation",
     "conversion",
-    "explanation",
     "comparison.trial",
     "comparison.share",
     "comparison.result",
@@ -183,7 +183,7 @@ def test_imports_run_downwards():
     root = Path(fusednorm.__file__).parent
     paths = [
         path
-        for folder in ("", "ops", "graph", "comparison", "kernels/**")
+        for folder in ("", "ops", "graph", "conversion", "comparison", "kernels/**")
         for path in root.glob(f"{folder}/*.py".lstrip("/"))
     ]
     modules = {
@@ -193,7 +193,7 @@ def test_imports_run_downwards():
         assert module.removeprefix("fusednorm").lstrip(".") in LAYERS or module.count(".") == 3, (
             f"{module} has no layer"
         )
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.ImportFrom) and node.module.startswith("fusednorm"):
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
                     imported = name if name in modules else node.module

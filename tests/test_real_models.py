@@ -144,8 +144,16 @@ def test_timms_other_activations(cpu):
     for options in (
         {"act_layer": torch.nn.Hardswish},
         {"act_layer": torch.nn.Mish},
-        {"momentum": None},
         {"apply_act": False},
         {"act_layer": "gelu_tanh"},
     ):
         assert_conversion_keeps(layers.BatchNormAct2d(3, **options).double(), randn(4, 3, 2, 2, dtype=torch.float64))
+
+
+def test_a_subclass_that_reads_its_count_of_batches_trains_as_it_was_written(cpu):
+    plain, x = pytest.importorskip("timm.layers").BatchNormAct2d(3, momentum=None), randn(4, 3, 2, 2)
+    fused = fusednorm.convert(copy.deepcopy(plain))
+    assert all(torch.equal(fused(x * step), plain(x * step)) for step in (1, 2))
+    with on_kernels():
+        assert_near(fused.eval()(x), plain.eval()(x))
+    assert "runs as it was written" in fusednorm.explain(fused)

@@ -15,7 +15,8 @@ from fusednorm import compat, measuring
 from fusednorm.comparison.result import CONVERT, FUSED, RECOMPUTING, TORCH, Comparison, Row
 from fusednorm.comparison.share import seconds_in_norms
 from fusednorm.comparison.trial import Arguments, Results, Trial, copied, copy_of, relative_error
-from fusednorm.conversion import convert, revert, verdicts
+from fusednorm.conversion.choosing import verdicts
+from fusednorm.conversion.swapping import convert, revert
 from fusednorm.ops.dispatch import use_backend
 from fusednorm.recompute import recompute_norms
 

@@ -14,7 +14,7 @@ from fusednorm import compat
 from fusednorm.graph import effects
 from fusednorm.graph.calls import formula
 from fusednorm.graph.from_fx import Reading, fake_of
-from fusednorm.graph.grow import find_norms, replaced_by
+from fusednorm.graph.grow import find_norms, find_variances, replaced_by
 from fusednorm.graph.nodes import Node
 from fusednorm.graph.splice import splice
 from fusednorm.ops.dispatch import logger
@@ -49,23 +49,24 @@ def _checkpointed(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
             yield cast(fx.GraphModule, region)
 
 
-def _fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str]) -> None:
+def fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str], takes_variances: bool = False) -> None:
+    """Rewrites the graph, and counts what it `fused` and `left`."""
     if any(map(effects.reshapes_in_place, module.graph.nodes)):
         left["every norm of a graph that changes a tensor's shape or requires_grad in place"] += 1
     else:
         reading, refusals = Reading(module.graph), dict[Node, str]()
-        matches = find_norms(reading.graph, refusals)
+        matches = find_norms(reading.calls, refusals) or (find_variances(reading.calls) if takes_variances else [])
         fused.update(map(formula, matches))
         left.update(f"{formula(match)} apart from the {match.stopped_by}" for match in matches if match.stopped_by)
         left.update(f"a norm to torch: {reason}" for reason in refusals.values())
         known = {node for match in matches for node in replaced_by(match)} | set(refusals)
-        for node in reading.graph.calls:
+        for node in reading.calls:
             if node not in known and (node.name == "rsqrt" or str(node.name).endswith("_norm")):
                 left[f"{node.name} to torch: no kernel suits its formula or its tensors"] += 1
         splice(module.graph, reading, matches)
     fused.update("a call as it was written" for node in module.graph.nodes if node.target is fused_norm)
     for inner in _checkpointed(module):
-        _fuse(inner, fused, left)
+        fuse(inner, fused, left)
     module.recompile()
 
 
@@ -86,7 +87,7 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
 def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """The entry point."""
     fused, left = Counter[str](), Counter[str]()
-    _fuse(module, fused, left)
+    fuse(module, fused, left)
     for verb, counts in ("fused", fused), ("left", left):
         for text, times in counts.items():
             logger.info("%s %d × %s", verb, times, text)

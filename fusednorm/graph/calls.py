@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fusednorm import compat, moments
+from fusednorm import moments
+from fusednorm.graph.grow import is_exposed
 from fusednorm.graph.match import Match
-from fusednorm.graph.nodes import Node
 from fusednorm.kernels.contracts import Activation
-from fusednorm.ops import distributed
 from fusednorm.ops.batch_norm import batch_norm
 from fusednorm.ops.group_norm import group_norm
 from fusednorm.ops.instance_norm import instance_norm
@@ -22,18 +21,13 @@ def _memory_order(like: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(like.dim()), key=lambda d: (like.shape[d] != 1, -like.stride()[d])))
 
 
-def _is_exposed(total: Node) -> bool:
-    """Whether it leaves the graph, as itself or as an alias, or may get a hook."""
-    return any(user.function is None or user.writes or user.memory == total.memory for user in total.users)
-
-
 def _rows(match: Match) -> Callable[..., Any]:
     """The result has the dtype and the layout that the forward gave it. With a residual, the sum follows it."""
     op, eps, rank, dims, dtype = match.op, match.eps, len(match.dims), match.x.value.dim(), match.last.value.dtype
     op = op if match.total is None else f"add_{op}"
     moved = match.dims[0] if match.dims[0] != dims - rank else None
     order = _memory_order(match.last.value if moved is None else match.last.value.movedim(moved, -1))
-    extras = Extras(*match.activation, True, order, match.total is not None and _is_exposed(match.total))
+    extras = Extras(*match.activation, True, order, match.total is not None and is_exposed(match.total))
     weight_offset, scale_offset = (0.0 if term is None else term.offset for term in (match.weight, match.scale))
 
     def fused_rows(x: Tensor, residual: Any, weight: Any, bias: Any, scale: Any, shift: Any, gate: Any) -> Any:
@@ -50,19 +44,15 @@ def _rows(match: Match) -> Callable[..., Any]:
     return fused_rows
 
 
-def channel_norm(
-    op: str, module: Any, x: Tensor, residual: Tensor | None, activation: Activation, **given: Any
-) -> Tensor:
-    """torch's BatchNorm, GroupNorm or InstanceNorm with a residual and an activation, as any `module` calls it."""
+def channel_norm(op: str, x: Tensor, residual: Tensor | None, activation: Activation, **given: Any) -> Tensor:
+    """torch's BatchNorm, GroupNorm or InstanceNorm with a residual and an activation."""
     operands = (x, residual, given["weight"], given["bias"])
     if op == "group_norm":
         return group_norm((given["num_groups"], given["eps"], *activation), *operands)[0]
     settings, running = (given["momentum"], given["eps"], *activation), (given["running_mean"], given["running_var"])
     if op == "instance_norm":
         return instance_norm((given["use_input_stats"], *settings), *operands, *running)[0]
-    shares = module is not None and given["training"] and module.training and compat.is_synchronised(module)
-    ranks = distributed.ranks_to_sync(compat.group_of(module)) if shares else given.get("ranks")
-    return batch_norm((given["training"], *settings, ranks), *operands, *running, given.get("counter"))[0]
+    return batch_norm((given["training"], *settings, given.get("ranks")), *operands, *running, given.get("counter"))[0]
 
 
 def _channels(match: Match) -> Callable[..., Tensor]:
@@ -72,8 +62,8 @@ def _channels(match: Match) -> Callable[..., Tensor]:
     is_transposed = op == "batch_norm" and not (is_channels_last or x.is_contiguous())
     lays_out = not match.is_own and (op == "group_norm" if x.is_cuda else is_transposed)
 
-    def fused_channels(module: nn.Module | None, x: Tensor, residual: Tensor | None, **given: Any) -> Tensor:
-        return channel_norm(op, module, x.contiguous() if lays_out else x, residual, activation, **given)
+    def fused_channels(x: Tensor, residual: Tensor | None, **given: Any) -> Tensor:
+        return channel_norm(op, x.contiguous() if lays_out else x, residual, activation, **given)
 
     return fused_channels
 
@@ -89,15 +79,15 @@ def _frozen(match: Match) -> Callable[..., Tensor]:
     return fused_frozen
 
 
-def call_for(match: Match, module: object) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """A function, with its arguments and keywords. Nodes stand for tensors, and `module` for the module."""
+def call_for(match: Match) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """A function, with its arguments and keywords. Nodes stand for tensors."""
     if match.op in ("var", "std"):
         return getattr(moments, match.op), match.core.args, match.core.kwargs
     if match.op == "frozen_batch_norm":
         by_channel = (match.arguments[name] for name in ("weight", "bias", "running_mean", "running_var"))
         return _frozen(match), (match.x, match.residual, *by_channel), {}
     if not match.dims:
-        return _channels(match), (module, match.x, match.residual), match.arguments
+        return _channels(match), (match.x, match.residual), match.arguments
     weight, scale = (None if term is None else term.node for term in (match.weight, match.scale))
     return _rows(match), (match.x, match.residual, weight, match.bias, scale, match.shift, match.gate), {}
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 
-from fusednorm.graph.nodes import leaves
+from fusednorm import compat
 from fusednorm.ops.traced import fused_norm
 
 _IN_PLACE = {
@@ -99,7 +99,7 @@ def is_pure(node: fx.Node, value: Any) -> bool:
         return False
     if function in (operator.getitem, getattr, torch.Size):
         return True
-    results = list(leaves(tuple(value) if isinstance(value, tuple) else value))
+    results = compat.leaves(tuple(value) if isinstance(value, tuple) else value)
     if not results or not all(
         isinstance(result, Tensor | int | float | torch.SymInt | torch.SymFloat) for result in results
     ):

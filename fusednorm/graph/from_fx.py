@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from fusednorm import compat
 from fusednorm.graph import effects
-from fusednorm.graph.nodes import NAMES, Graph, Node, leaves
+from fusednorm.graph.nodes import NAMES, Node
 
 # Of the same signatures, but for a number on the left.
 _SPELLINGS: dict[Any, Any] = {
@@ -50,11 +50,11 @@ def _follow_writes(graph: fx.Graph) -> None:
 
 
 class Reading:
-    """`graph` has concrete sizes. Two sizes that meet in an operator are equal in it only if they always are."""
+    """Its `calls` have concrete sizes. Two sizes that meet in an operator are equal in them only if they always are."""
 
     def __init__(self, source: fx.Graph) -> None:
         _follow_writes(source)
-        self.graph = Graph([], [], None, False, is_compiled=True)
+        self.calls: list[Node] = []
         self.nodes: dict[fx.Node, Node] = {}  # a cast that does nothing has the node of its operand
         self.origins: dict[Node, fx.Node] = {}
         self._fakes, self._memories = compat.fake_tensors(), set[int | None]()
@@ -90,16 +90,15 @@ class Reading:
         self._memories.add(node.memory)
         operands = [self.nodes[operand] for operand in origin.all_input_nodes]
         if origin.op in ("placeholder", "get_attr"):
-            node.trainable = node.needs_gradient
             node.follows_input = node.value is not None and node.value.dim() > 1 and not isinstance(fake, nn.Parameter)
-            self.graph.inputs.append(node)
             return
         if origin.op != "output":
             self._describe(node, origin)
             node.follows_input = any(operand.follows_input for operand in operands)
             is_known = not node.writes or effects.updated_statistics(origin) is not None
             node.is_new = is_new and is_known and node.name not in _MAY_BE_VIEWS
-            self.graph.calls.append(node)
+            node.in_child = bool(origin.meta.get("nn_module_stack"))
+            self.calls.append(node)
         if node.name == "cast" and fake is fake_of(origin.args[0]):
             self.nodes[origin], node.args = operands.pop(0), ()
         for operand in operands:
@@ -118,7 +117,7 @@ class Reading:
         if (written := effects.updated_statistics(origin)) is not None:
             node.writes = bool(written)
         elif (target := effects.written_over(origin)) is not None:
-            node.writes, written = True, list(leaves(_plain(target, lambda operand: operand)))
+            node.writes, written = True, compat.leaves(_plain(target, lambda operand: operand))
         else:
             node.writes = not effects.is_pure(origin, fake_of(origin))
             written = [n for n in origin.all_input_nodes if node.writes and compat.was_written(fake_of(n))]

@@ -1,5 +1,6 @@
 """Finds the norms in a graph, and grows each over the calls around it that its kernel can do. It changes nothing."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from fusednorm.graph.match import (
     term_of,
     unwidened,
 )
-from fusednorm.graph.nodes import Graph, Node, nodes_in
+from fusednorm.graph.nodes import Node, nodes_in
 from fusednorm.kernels.contracts import Activation
 from fusednorm.kernels.layout import has_strides
 
@@ -71,7 +72,7 @@ def _absorb_residual(match: Match, user: Node) -> bool:
     return True
 
 
-def _absorb(graph: Graph, match: Match, user: Node) -> bool:
+def _absorb(match: Match, user: Node) -> bool:
     """Take in the one call that uses the result so far."""
     is_open = match.activation.name is None and match.gate is None
     if not is_float(user) or user.value.shape != match.x.value.shape:
@@ -80,7 +81,7 @@ def _absorb(graph: Graph, match: Match, user: Node) -> bool:
         match.activation = applied[1]
         return True
     if not match.dims:
-        return is_open and graph.is_compiled and _absorb_residual(match, user)
+        return is_open and _absorb_residual(match, user)
     if is_cast(user):
         return user.args[0] is match.last
     factor, addend = (_other_operand(user, name, match.last) for name in ("mul", "add"))
@@ -132,18 +133,28 @@ def _hidden(match: Match) -> set[Node]:
     return {match.core, *match.absorbed} - {match.last}
 
 
-def _crosses_a_write(graph: Graph, match: Match) -> bool:
+def is_exposed(node: Node, inside: Collection[Node] = ()) -> bool:
+    """Whether it leaves the graph, as itself or as an alias, or may get a hook. Calls `inside` a match do not count."""
+    others = (user for user in node.users if user not in inside)
+    return any(user.function is None or user.writes or user.memory == node.memory for user in others)
+
+
+def _hides_a_gradient(match: Match) -> bool:
+    """A value that is still computed for another reader gets no gradient through the fused call."""
+    replaced = replaced_by(match)
+    return any(node.needs_gradient and is_exposed(node, replaced) for node in replaced - {match.last, match.total})
+
+
+def _crosses_a_write(calls: list[Node], match: Match) -> bool:
     """The fused call reads its operands at another time than the forward did, so nothing may be written in between."""
     replaced, own = replaced_by(match), {match.core, match.total, *match.absorbed}
-    places = [place for place, node in enumerate(graph.calls) if node in replaced]
-    others = [node for node in graph.calls[places[0] : places[-1]] if node not in own]
-    if match.core.writes and not graph.is_compiled:
-        return bool(others)
+    places = [place for place, node in enumerate(calls) if node in replaced]
+    others = [node for node in calls[places[0] : places[-1]] if node not in own]
     # Nor may a norm that updates statistics move past anything that reads them.
     return any(node.writes or any(read.memory in match.core.overwrites for read in node.operands) for node in others)
 
 
-def _saves_what_is_overwritten(graph: Graph, match: Match) -> bool:
+def _saves_what_is_overwritten(calls: list[Node], match: Match) -> bool:
     """Backward would then refuse to run, where torch's operators may have saved a copy or nothing."""
     if not match.last.needs_gradient:
         return False
@@ -153,10 +164,10 @@ def _saves_what_is_overwritten(graph: Graph, match: Match) -> bool:
     elif match.activation.name is None:
         saved -= {match.residual}
     memory = {node.memory for node in saved}
-    return any(node.overwrites & memory for node in graph.calls[graph.calls.index(match.last) + 1 :])
+    return any(node.overwrites & memory for node in calls[calls.index(match.last) + 1 :])
 
 
-def _fault(graph: Graph, match: Match, earlier: list[Match]) -> str | None:
+def _fault(calls: list[Node], match: Match, earlier: list[Match]) -> str | None:
     """Why the fused call might differ from the calls that it would replace."""
     for other in earlier:
         taken = {other.total, *other.absorbed} - {None}
@@ -164,31 +175,33 @@ def _fault(graph: Graph, match: Match, earlier: list[Match]) -> str | None:
             return "another norm is fused with the same call"
     if not _keeps_precision(match, match.last):
         return "it widens to float64"
-    if _crosses_a_write(graph, match):
+    if _hides_a_gradient(match):
+        return "a value inside it leaves the graph, or has a hook"
+    if _crosses_a_write(calls, match):
         return "an in-place operator, or a change of autocast or grad mode, comes in between"
-    return "an operand is overwritten before backward" if _saves_what_is_overwritten(graph, match) else None
+    return "an operand is overwritten before backward" if _saves_what_is_overwritten(calls, match) else None
 
 
-def _grown(graph: Graph, match: Match, user: Node) -> Match | None:
-    if not _absorb(graph, grown := replace(match), user):
+def _grown(match: Match, user: Node) -> Match | None:
+    if not _absorb(grown := replace(match), user):
         return None
     in_parent = match.in_parent or not (user.in_child or is_cast(user))
     return replace(grown, last=user, absorbed=match.absorbed | {user}, in_parent=in_parent)
 
 
-def _grow(graph: Graph, match: Match, earlier: list[Match]) -> Match:
-    while grown := next(filter(None, (_grown(graph, match, user) for user in match.last.users)), None):
-        fault = "the result has another user" if len(match.last.users) > 1 else _fault(graph, grown, earlier)
+def _grow(calls: list[Node], match: Match, earlier: list[Match]) -> Match:
+    while grown := next(filter(None, (_grown(match, user) for user in match.last.users)), None):
+        fault = "the result has another user" if len(match.last.users) > 1 else _fault(calls, grown, earlier)
         if fault is not None:
             return replace(match, stopped_by=f"{grown.last.name} after it: {fault}")
         match = grown
     return match
 
 
-def _is_needed_early(graph: Graph, match: Match) -> bool:
+def _is_needed_early(calls: list[Node], match: Match) -> bool:
     """Whether a call that stays uses the sum before the norm is complete."""
     replaced, gone = replaced_by(match), {match.last}
-    for node in reversed(graph.calls[: graph.calls.index(match.last)]):
+    for node in reversed(calls[: calls.index(match.last)]):
         if node in replaced and gone.issuperset(node.users):
             gone.add(node)
         elif match.total in node.operands or (match.total is not None and node in match.total.users):
@@ -196,7 +209,7 @@ def _is_needed_early(graph: Graph, match: Match) -> bool:
     return False
 
 
-def _with_sum(graph: Graph, match: Match, earlier: list[Match]) -> Match:
+def _with_sum(calls: list[Node], match: Match, earlier: list[Match]) -> Match:
     """A row norm takes in the addition that made its input."""
     total, addends = match.x, _addends(match.x)
     is_plain = bool(match.dims) and match.dims[-1] == total.value.dim() - 1 and match.last.value.is_contiguous()
@@ -205,27 +218,28 @@ def _with_sum(graph: Graph, match: Match, earlier: list[Match]) -> Match:
     grown = replace(match, x=addends[0], residual=addends[1], total=total)
     if total in grown.operands:
         return match
-    grown.starts_early = _is_needed_early(graph, grown)
-    fault = _fault(graph, grown, earlier)
+    grown.starts_early = _is_needed_early(calls, grown)
+    fault = _fault(calls, grown, earlier)
     if grown.starts_early and any(node.function is not None for node in match.operands - {total}):
         fault = "the sum is needed before the norm's other operands"
     return grown if fault is None else replace(match, stopped_by=f"add before it: {fault}")
 
 
-def find_norms(graph: Graph, refusals: dict[Node, str] | None = None) -> list[Match]:
-    """Or, if a module has none, its variances: some norms divide by one in a formula of their own."""
+def find_norms(calls: list[Node], refusals: dict[Node, str]) -> list[Match]:
+    """`refusals` gets the reason for each norm that is found but left."""
     matches: list[Match] = []
-    for node in graph.calls:
+    for node in calls:
         if (match := norm_ending_at(node)) is None:
             continue
-        if fault := _fault(graph, match, matches) if _can_walk(match) else "its dimensions are not adjacent":
-            ({} if refusals is None else refusals)[node] = fault
+        if fault := _fault(calls, match, matches) if _can_walk(match) else "its dimensions are not adjacent":
+            refusals[node] = fault
             continue
         match.in_parent = not node.in_child
-        match = _grow(graph, match, matches)
-        matches.append(_with_sum(graph, match, matches) if graph.is_compiled else match)
-    return matches or [
-        Match(str(node.name), node.args[0], node, node, in_parent=not node.in_child)
-        for node in graph.calls
-        if is_variance(node) and not graph.is_compiled
-    ]
+        matches.append(_with_sum(calls, _grow(calls, match, matches), matches))
+    return matches
+
+
+def find_variances(calls: list[Node]) -> list[Match]:
+    """Some norms divide by one in a formula of their own."""
+    found = filter(is_variance, calls)
+    return [Match(str(node.name), node.args[0], node, node, in_parent=not node.in_child) for node in found]

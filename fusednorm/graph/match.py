@@ -277,7 +277,7 @@ def _frozen(node: Node) -> Match | None:
                 ):
                     parts = {name: stored(part) for name, part in parts.items()}
                     if all(
-                        parts[name].function is None and not parts[name].trainable
+                        parts[name].function is None and not parts[name].needs_gradient
                         for name in ("running_mean", "running_var")
                     ):
                         return Match("frozen_batch_norm", x, node, node, parts | {"eps": eps})

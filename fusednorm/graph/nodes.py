@@ -1,4 +1,4 @@
-"""A recorded forward: torch calls in order, each with the fake tensor that it gave."""
+"""The graph that the matcher reads: torch calls in order, each with a fake tensor like its result."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-
-class Refusal(Exception):
-    """Why a forward cannot be replayed with certainty."""
+from fusednorm import compat
 
 
 def _named(spellings: dict[str, str]) -> dict[object, str]:
@@ -42,7 +40,7 @@ NAMES = _named(
         "permute": "permute transpose movedim contiguous",
         "index": "__getitem__",
     }
-    | {name: name for name in ("square", "sqrt", "rsqrt", "reciprocal", "mean", "var", "std", "linear")}
+    | {name: name for name in ("square", "sqrt", "rsqrt", "reciprocal", "mean", "var", "std", "normalize")}
     | {name: f"{name} {name}_" for name in ("relu", "relu6", "leaky_relu", "hardswish", "sigmoid", "silu")}
 )
 NAMES |= {getattr(F, f"{name}_norm"): f"{name}_norm" for name in ("layer", "rms", "batch", "group", "instance")}
@@ -59,9 +57,7 @@ class Node:
     writes: bool = False  # to an argument, or has some other effect that nothing may move past
     in_child: bool = False  # whether a child module made the call
     follows_input: bool = False  # and not only the module's own tensors
-    trainable: bool = False  # of an input
     users: list["Node"] = field(default_factory=list)
-    # Known only in a compiler's graph:
     memory: int | None = None  # the same for a tensor and its views
     overwrites: frozenset[int | None] = frozenset()  # the memory that it may write
     is_new: bool = False  # whether it made that memory
@@ -76,34 +72,8 @@ class Node:
         return list(nodes_in((self.args, self.kwargs)))
 
 
-@dataclass
-class Graph:
-    inputs: list[Node]
-    calls: list[Node]
-    output: Any  # nodes and constants, perhaps in tuples, lists and dicts
-    reads_sizes: bool  # of tensors that follow an input; the calls may then hold them as constants
-    is_compiled: bool = False  # and so shows what is done to a tensor after the norm that takes it
-
-
-def mapped(function: Callable[[Any], Any], structure: Any) -> Any:
-    """`function` of every leaf."""
-    if type(structure) in (tuple, list):
-        return type(structure)(mapped(function, item) for item in structure)
-    if type(structure) is dict:
-        return {key: mapped(function, item) for key, item in structure.items()}
-    return function(structure)
-
-
-def leaves(structure: Any) -> Iterator[Any]:
-    if type(structure) in (tuple, list, dict):
-        for item in structure.values() if isinstance(structure, dict) else structure:
-            yield from leaves(item)
-    else:
-        yield structure
-
-
 def nodes_in(structure: Any) -> Iterator[Node]:
-    return (leaf for leaf in leaves(structure) if isinstance(leaf, Node))
+    return (leaf for leaf in compat.leaves(structure) if isinstance(leaf, Node))
 
 
 def is_constant(value: object) -> bool:

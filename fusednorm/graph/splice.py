@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from torch import fx
 
+from fusednorm import compat
 from fusednorm.graph.calls import call_for
 from fusednorm.graph.from_fx import Reading
 from fusednorm.graph.grow import replaced_by
 from fusednorm.graph.match import Match
-from fusednorm.graph.nodes import Node, mapped
+from fusednorm.graph.nodes import Node
 
 
 def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> None:
@@ -19,8 +20,10 @@ def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> None:
     # Every call goes in before any result is replaced, since one match's result may be another's operand.
     results: dict[Node, fx.Node] = {}
     for match in matches:
-        function, *arguments = call_for(match, None)
-        args, kwargs = mapped(lambda leaf: reading.origins[leaf] if isinstance(leaf, Node) else leaf, arguments)
+        function, *arguments = call_for(match)
+        args, kwargs = compat.map_leaves(
+            lambda leaf: reading.origins[leaf] if isinstance(leaf, Node) else leaf, arguments
+        )
         with graph.inserting_before(reading.origins[match.total if match.total and match.starts_early else match.last]):
             call = results[match.last] = graph.call_function(function, args, kwargs)
             if match.total is not None:

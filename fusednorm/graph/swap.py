@@ -1,8 +1,7 @@
-"""Runs a forward as it is, but for torch's norm operators. This is for calls that no recording can serve."""
+"""Runs a forward as it is, but for torch's norm operators: under another compiler, or to synchronise it."""
 
 from typing import Any
 
-from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -12,9 +11,9 @@ from fusednorm.kernels.contracts import NO_ACTIVATION
 
 
 class SwappedOperators(TorchFunctionMode):
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, ranks: str | None) -> None:
         super().__init__()
-        self.module = module
+        self.ranks = ranks
 
     def _batch_norm(
         self, input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
@@ -22,7 +21,9 @@ class SwappedOperators(TorchFunctionMode):
     ) -> Any:  # fmt: skip
         tensors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
         settings = {"training": training, "momentum": momentum, "eps": eps}
-        return channel_norm("batch_norm", self.module, input, None, NO_ACTIVATION, **tensors, **settings)
+        return channel_norm(
+            "batch_norm", input, None, NO_ACTIVATION, **tensors, **settings, ranks=self.ranks if training else None
+        )
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

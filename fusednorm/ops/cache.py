@@ -33,11 +33,6 @@ _forgetters: list[Callable[[], None]] = []
 Plan = tuple[Callable[..., Sequence[Tensor]], Callable[..., bool], list[tuple[int, int, int]], Run]
 
 
-def requested_backend() -> Hashable:
-    """It changes whenever the choice of back end does."""
-    return choice.name or _environment.get(_VARIABLE)
-
-
 def forget_plans() -> None:
     for forget in _forgetters:
         forget()

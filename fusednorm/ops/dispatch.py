@@ -22,6 +22,9 @@ VARIABLE = "FUSEDNORM_BACKEND"
 _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 _COMPILERS = {"cpu": "numba", "triton": "triton"}
 
+# os.environ.get of a name that is not set takes a tenth of a small call.
+_environment, _VARIABLE = getattr(os.environ, "_data"), os.environ.encodekey(VARIABLE)  # noqa: B009
+
 logger = logging.getLogger("fusednorm")
 
 
@@ -68,6 +71,10 @@ def use_backend(name: BackendName) -> Iterator[None]:
         yield
     finally:
         choice.name = previous
+
+
+def requested_backend() -> str | None:
+    return choice.name or (_environment.get(_VARIABLE) and os.environ[VARIABLE])
 
 
 @cache

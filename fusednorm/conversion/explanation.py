@@ -4,7 +4,9 @@ from collections import defaultdict
 
 from torch import nn
 
-from fusednorm.conversion import Verdict, verdicts
+from fusednorm import adapters
+from fusednorm.conversion.choosing import Verdict, verdicts
+from fusednorm.graph.forward import obstacle_for
 
 _FAST_PATH = "; but in eval under no_grad, torch's fast path for the layer does not call it"
 
@@ -14,6 +16,14 @@ class _Table(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def _as_it_runs(verdict: Verdict) -> Verdict:
+    is_traced = isinstance(verdict.module, adapters.Adapted) and not verdict.module._has_own_formula
+    if not (is_traced and (obstacle := obstacle_for(verdict.module))):
+        return verdict
+    finding = verdict.finding._replace(formula=None, reason=f"runs as it was written, since {obstacle}")
+    return verdict._replace(finding=finding, is_fused=False)
 
 
 def _status(verdict: Verdict, bypassed: set[nn.Module]) -> str:
@@ -36,7 +46,7 @@ def explain(model: nn.Module) -> str:
         0       LayerNorm  fused: layer_norm(x)
         1 of 1 fused
     """
-    found = list(verdicts("explain", model))
+    found = list(map(_as_it_runs, verdicts("explain", model)))
     if not found:
         return _Table(f"{type(model).__name__} has no norm-like modules.")
     layers = [module for module in model.modules() if isinstance(module, nn.TransformerEncoderLayer)]

@@ -1,0 +1,1 @@
+"""Chooses the modules to convert, swaps their classes, and says what it did."""

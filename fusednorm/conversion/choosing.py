@@ -1,0 +1,119 @@
+"""Judges each module of a model: whether it is a norm, and whether it can be converted."""
+
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fusednorm import adapters, compat, modules
+from fusednorm.conversion.probe import MOST_MEMBERS, NOT_A_NORM, Finding, probe
+from fusednorm.fusions import AddNorm, NormActivation
+
+_FUSED: dict[type, type[nn.Module]] = {
+    vars(kind)["_original_class"]: kind
+    for kind in vars(modules).values()
+    if isinstance(kind, type) and "_original_class" in vars(kind)
+}
+_OPERATORS = {
+    "Layer": "layer_norm",
+    "RMS": "rms_norm",
+    "Group": "group_norm",
+    "Batch": "batch_norm",
+    "SyncBatch": "batch_norm",
+}
+
+
+class Verdict(NamedTuple):
+    """What `convert` has done with a module, or would do."""
+
+    name: str
+    module: nn.Module
+    finding: Finding
+    is_fused: bool = False
+    new_class: type[nn.Module] | None = None
+
+
+def named_modules(op: str, model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{op}: model must be an nn.Module, not {type(model).__name__}")
+    return list(model.named_modules())
+
+
+def held_forwards(module: nn.Module) -> list[str]:
+    """Attributes that hold the class's `forward`, bound to the module. accelerate's hooks keep it so."""
+    own = type(module).forward
+    return [
+        k for k, v in vars(module).items() if isinstance(v, MethodType) and v.__self__ is module and v.__func__ is own
+    ]
+
+
+def can_change_class(module: nn.Module) -> bool:
+    return "forward" not in vars(module) or bool(held_forwards(module))
+
+
+def _torch_formula(module: nn.Module) -> Finding:
+    family = next(kind.__name__ for kind in _FUSED if isinstance(module, kind)).partition("Norm")[0]
+    return Finding(f"{_OPERATORS.get(family, 'instance_norm')}(x)")
+
+
+def _likeness(module: nn.Module) -> Any:
+    """Modules that differ only in their sizes and rates share one probe. A small integer may be a dimension."""
+    parts: list[Any] = []
+    for member in module.modules():
+        options = [
+            (name, value)
+            for name, value in vars(member).items()
+            if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 5)
+        ]
+        ranks = [(name, tensor.dim()) for name, tensor in member.named_parameters(recurse=False)]
+        parts += [type(member), *options, *ranks]
+    return tuple(parts)
+
+
+def _judge(name: str, module: nn.Module, probed: dict[Any, Finding]) -> Verdict:
+    def skipped(reason: str) -> Verdict:
+        return Verdict(name, module, Finding(None, reason))
+
+    kind = type(module)
+    if any(map(nn.parameter.is_lazy, module.parameters())) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return (
+            skipped("lazy; run one batch, then convert")
+            if isinstance(module, compat.TORCH_NORMS)
+            else Verdict(name, module, NOT_A_NORM)
+        )
+    new_class, runs_kernels = (
+        None,
+        isinstance(module, modules.Fused) and any(kind.forward is fused.forward for fused in _FUSED.values()),
+    )
+    if adapters.has_adapter(kind) or (isinstance(module, adapters.Adapted) and module._has_own_formula):
+        finding = Finding("its registered adapter")
+    elif runs_kernels and module._is_diverted(None):  # type: ignore[operator]
+        return skipped("forward was replaced on torch's class")
+    elif runs_kernels or (kind in _FUSED and modules.is_stock(kind.forward)):
+        finding, new_class = _torch_formula(module), _FUSED.get(kind)
+    elif isinstance(module, AddNorm | NormActivation) or sum(1 for _ in module.modules()) > MOST_MEMBERS:
+        finding = NOT_A_NORM
+    else:
+        key = _likeness(module)
+        finding = probed.get(key) or probed.setdefault(key, probe(module))
+    if finding.formula is None:
+        return Verdict(name, module, finding)
+    if not can_change_class(module):
+        return Verdict(name, module, finding._replace(formula=None, reason="forward was replaced on this instance"))
+    if runs_kernels or isinstance(module, adapters.Adapted):
+        return Verdict(name, module, finding, is_fused=True)
+    if new_class is None and compat.has_a_class_of_its_own(module):
+        return Verdict(
+            name, module, finding._replace(formula=None, reason="parametrised or sharded; convert before that")
+        )
+    return Verdict(name, module, finding, new_class=new_class or adapters.adapted_class(kind))
+
+
+def verdicts(op: str, model: nn.Module) -> Iterator[Verdict]:
+    """For each module that is a norm, or that would be converted along with the norm that it holds."""
+    probed: dict[Any, Finding] = {}
+    for name, module in named_modules(op, model):
+        verdict = _judge(name, module, probed)
+        if verdict.finding.is_norm or verdict.finding.formula is not None:
+            yield verdict

@@ -1,0 +1,104 @@
+"""Swaps a model's norms for fusednorm's and back, by changing each module's class in place."""
+
+import warnings
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from types import MethodType
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fusednorm import adapters, compat, modules
+from fusednorm.conversion.choosing import can_change_class, held_forwards, named_modules, verdicts
+
+Model = TypeVar("Model", bound=nn.Module)
+Exclusion = str | type | nn.Module
+
+
+def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    held = held_forwards(module)
+    module.__class__ = kind
+    vars(module).update({name: MethodType(kind.forward, module) for name in held})
+
+
+def excluded_by(model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> set[nn.Module]:
+    """With all that they hold."""
+    named = list(model.named_modules(remove_duplicate=False))
+    chosen: set[nn.Module] = set()
+    for entry in [exclude] if isinstance(exclude, Exclusion) else exclude:
+        found: list[Any]
+        if isinstance(entry, type):
+            found = [module for _, module in named if isinstance(module, entry)]
+        elif isinstance(entry, nn.Module):
+            found = [module for _, module in named if module is entry]
+        elif isinstance(entry, str):
+            found = [m for name, m in named if entry in (name, type(m).__name__) or fnmatchcase(name, entry)]
+        else:
+            raise TypeError(f"convert: exclude takes names, classes and modules, not {type(entry).__name__}")
+        if not found and not isinstance(entry, type):
+            raise ValueError(f"convert: exclude names {entry!r}, which matches no module of {type(model).__name__}")
+        chosen.update(member for module in found for member in module.modules())
+    return chosen
+
+
+def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Model:
+    """Swap every norm that fusednorm recognises, in place, and return the model.
+
+    Only each module's class changes, so parameters, hooks, sharing, optimizers and wrappers are untouched.
+    `exclude` leaves modules alone, with all that they hold: by name (`*` is a wildcard), class or class name.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8))
+        >>> type(fusednorm.convert(model)[0]) is fusednorm.LayerNorm
+        True
+    """
+    found = list(verdicts("convert", model))
+    excluded = excluded_by(model, exclude)
+    # A module that fuses the norm inside it would bypass that norm's exclusion.
+    swaps = [(v.module, v.new_class) for v in found if v.new_class and excluded.isdisjoint(v.module.modules())]
+    for module, fused in swaps:
+        _change_class(module, fused)
+        if isinstance(module, modules.GroupNorm):
+            module._contiguous_on_cuda = True
+    if not swaps:
+        cause = "its norms were all skipped or excluded" if found else "it has no norm that fusednorm knows"
+        cause = "its norms are fused already" if any(verdict.is_fused for verdict in found) else cause
+        message = (
+            f"fusednorm.convert converted nothing in {type(model).__name__}: {cause}; see fusednorm.explain(model)"
+        )
+        warnings.warn(message, stacklevel=2)
+    return model
+
+
+def _obstacle_to_reverting(module: nn.Module) -> str | None:
+    if compat.original_class(type(module)) is type(module):
+        return (
+            "its class has since been replaced, as parametrize and fully_shard do"
+            if compat.has_a_class_of_its_own(module)
+            else None
+        )
+    if not can_change_class(module):
+        return "forward was replaced on this instance, and may call the fused one"
+    if "_synchronised_over" in vars(module):
+        return "its own class would not synchronise"
+    options = [option for option in ("weight_offset", "out_dtype") if getattr(module, option, None)]
+    return f"torch.nn has no {' or '.join(options)}" if options and isinstance(module, modules.Fused) else None
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert` in place, and return the model. A norm that cannot go back stays, with a warning.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8))
+        >>> type(fusednorm.revert(fusednorm.convert(model))[0]) is torch.nn.LayerNorm
+        True
+    """
+    for name, module in named_modules("revert", model):
+        if not isinstance(module, modules.Fused | adapters.Adapted):
+            continue
+        if obstacle := _obstacle_to_reverting(module):
+            warnings.warn(f"fusednorm.revert kept {name or 'the model'}: {obstacle}", stacklevel=2)
+        else:
+            _change_class(module, compat.original_class(type(module)))
+            vars(module).pop("_contiguous_on_cuda", None)
+    return model
