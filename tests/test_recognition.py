@@ -1,10 +1,5 @@
 """`convert` on classes that it has never seen."""
 
-import copy
-import random
-import re
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -12,50 +7,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fusednorm
-from fusednorm.graph import replay
+from foreign import assert_same, centred, converted, module_of, rms
 from helpers import BF16, F32, assert_near, channels_last, on_kernels, primitive_calls, randn
-
-SETTINGS = {"eps": 0.1}
-LOG = []
-
-
-def module_of(function, name="MyNorm", shape=(8,), **attributes):
-    """A new class whose forward is `function(self, ...)`."""
-    module = type(name, (nn.Module,), {"forward": function})()
-    module.w, module.b = (nn.Parameter(randn(*shape, seed=seed, offset=1, scale=0.3)) for seed in (1, 2))
-    for key, value in ({"eps": 0.1} | attributes).items():
-        setattr(module, key, value)
-    return module
-
-
-def converted(module):
-    with warnings.catch_warnings(action="ignore"):
-        return fusednorm.convert(copy.deepcopy(module))
-
-
-def assert_same(fused, plain, *inputs, tolerance=1e-5, **keywords):
-    """Returns the kernels that ran."""
-    results = []
-    for module in plain, fused:
-        torch.manual_seed(0)
-        leaves = [x.detach().clone().requires_grad_() for x in inputs]
-        with primitive_calls() as calls:
-            y = module(*(leaf * 1 for leaf in leaves), **keywords)
-            wanted = [*leaves, *module.parameters()]
-            results.append([y, *torch.autograd.grad(y, wanted, randn(*y.shape, seed=9).to(y), materialize_grads=True)])
-    assert (results[0][0].dtype, results[0][0].stride()) == (results[1][0].dtype, results[1][0].stride())
-    for want, got in zip(*results, strict=True):
-        assert_near(got, want, tolerance)
-    return calls
-
-
-def rms(x, eps=0.1, dim=-1):
-    return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + eps)
-
-
-def centred(x, dim=-1):
-    return x - x.mean(dim, keepdim=True)
-
 
 FORMULAS = {
     "rms_norm(x) * weight": [
@@ -171,109 +124,6 @@ def test_float64_arithmetic_on_float32_input_stays_in_float64(cpu):
     assert_near(converted(plain)(x), plain(x), 1e-14)
     plain = module_of(lambda s, x: rms(x) * s.w.double())
     assert assert_same(converted(plain), plain, x)
-
-
-class Reversal(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x)
-    backward = staticmethod(lambda ctx, g: -g)
-
-
-def counting(s, x):
-    s.calls = s.calls + 1
-    return rms(x)
-
-
-def without_gradients(s, x):
-    with torch.no_grad():
-        gain = s.w * 2
-    return rms(x) * gain
-
-
-@pytest.mark.parametrize(
-    ("forward", "reason"),
-    [
-        (counting, "assigns to calls"),
-        (without_gradients, "uses _set_grad_enabled|switches"),
-        (lambda s, x: rms(x) * s.w.sum().item(), "reads a tensor's values"),
-        (lambda s, x: rms(x) if x.sum() > 0 else x, "reads a tensor's values"),
-        (lambda s, x: Reversal.apply(rms(x)), "its own autograd Function"),
-        (lambda s, x: rms(x) * random.random(), "uses random.random"),
-        (lambda s, x: print(end="") or rms(x), "calls print"),
-        (lambda s, x: LOG.append(1) or rms(x), "may change LOG"),
-        (lambda s, x: s.seen.append(1) or rms(x), "changes one of its attributes"),
-        (lambda s, x: rms(x, s.config.eps), "reads self.config"),
-        (lambda s, x: rms(x) * torch.distributed.is_initialized(), "uses torch.distributed"),
-    ],
-)
-def test_a_forward_that_a_replay_would_not_repeat_is_left_with_the_reason(forward, reason):
-    module = module_of(forward, calls=0, seen=[], config=type("Config", (), {"eps": 0.1})())
-    with pytest.warns(UserWarning, match="converted nothing"):
-        fusednorm.convert(module)
-    assert re.search(f"skipped: its forward .*({reason})", fusednorm.explain(module))
-    assert (module.calls, module.seen, LOG) == (0, [], [])
-
-
-def moody(s, x, extra=None, twice=False):
-    y = rms(x, s.eps + SETTINGS["eps"], s.dims[0]) * (s.w if s.training else s.b) * s.class_gain
-    y = y if s.b is None or x.shape[0] < 4 else y + s.b
-    y = s.act(y if extra is None else y + extra)
-    return 2 * y if twice else y
-
-
-CHANGES = {
-    "eps": lambda m, patch: setattr(m, "eps", 2.0),
-    "eval": lambda m, patch: m.eval(),
-    "an item of a list": lambda m, patch: m.dims.__setitem__(0, 0),
-    "a new parameter": lambda m, patch: setattr(m, "w", nn.Parameter(randn(8, seed=5))),
-    "a parameter of another shape": lambda m, patch: setattr(m, "w", nn.Parameter(randn(1, seed=5))),
-    "no bias": lambda m, patch: setattr(m, "b", None),
-    "a dtype": lambda m, patch: m.double(),
-    "a child": lambda m, patch: setattr(m, "act", nn.Tanh()),
-    "a child's option": lambda m, patch: setattr(m.act, "negative_slope", 0.5),
-    "a hook on a child": lambda m, patch: m.act.register_forward_hook(lambda _, inputs, y: y + 1),
-    "a class attribute": lambda m, patch: patch.setattr(type(m).__mro__[-3], "class_gain", 3.0),
-    "an attribute over the class's": lambda m, patch: setattr(m, "class_gain", 3.0),
-    "a global's item": lambda m, patch: patch.setitem(SETTINGS, "eps", 5.0),
-    "a global function": lambda m, patch: patch.setitem(globals(), "rms", lambda x, *_: x.cos()),
-    "one of torch's": lambda m, patch: patch.setattr(torch, "rsqrt", lambda x: x.sqrt()),
-    "a parametrisation": lambda m, patch: nn.utils.parametrize.register_parametrization(m, "w", nn.Softplus()),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_after_the_first_call_is_followed(cpu, monkeypatch, change):
-    plain = module_of(moody, dims=[-1], act=nn.LeakyReLU())
-    type(plain).class_gain = 1.0
-    fused, x = converted(plain), randn(5, 8)
-    assert assert_same(fused, plain, x)
-    before = plain(x)
-    for module in plain, fused:
-        CHANGES[change](module, monkeypatch)
-    assert change == "a dtype" or not torch.equal(plain(x), before)
-    assert_same(fused, plain, x)
-
-
-def test_other_arguments_and_a_branch_on_the_shape(cpu):
-    plain = module_of(moody, dims=[-1], act=nn.Identity(), class_gain=1.0)
-    fused = converted(plain)
-    for rows in 5, 3, 6, 2:
-        assert assert_same(fused, plain, randn(rows, 8))
-        assert assert_same(fused, plain, randn(rows, 8), randn(rows, 8, seed=1))
-        assert assert_same(fused, plain, randn(rows, 8), twice=True)
-    with pytest.raises(RuntimeError, match="must match the size"):
-        fused(randn(3, 7))
-
-
-def test_one_recording_serves_every_length_and_every_layer(cpu, monkeypatch):
-    recorded, record = [], replay.record
-    monkeypatch.setattr(replay, "record", lambda *args: recorded.append(1) or record(*args))
-    first = module_of(lambda s, x: rms(x, s.eps) * s.w, layer_index=0)
-    model = fusednorm.convert(nn.Sequential(first, copy.deepcopy(first)))
-    model[1].layer_index = 1
-    for length in range(2, 9):
-        with on_kernels():
-            model(randn(2, length, 8))
-    assert len(recorded) == 1
 
 
 def test_a_gate_and_a_weight_for_each_head(cpu):
