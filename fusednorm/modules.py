@@ -197,7 +197,9 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
     """What the InstanceNorm modules share. torch's `forward` checks the input, and gives it a batch if it has none."""
 
     _torch_forward = compat.renamed(compat.InstanceNormBase.forward, "_torch_forward")
-    _torch_norm = compat.renamed(compat.InstanceNormBase._apply_instance_norm, "_torch_norm")
+    _torch_norm = compat.renamed(
+        getattr(compat.InstanceNormBase, "_apply_instance_norm", _torch_forward), "_torch_norm"
+    )
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
@@ -334,6 +336,10 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
 
     _local_forward = compat.renamed(compat.BatchNormBase.forward, "_local_forward")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        compat.let_ddp_accept(SyncBatchNorm)
+
     def __init__(
         self,
         num_features: int,
@@ -350,6 +356,7 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, process_group, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
+        compat.let_ddp_accept(SyncBatchNorm)
 
     def reset_parameters(self) -> None:
         # torch 2.11's assumes that a weight comes with a bias.
@@ -382,7 +389,10 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         """
         from fusednorm.conversion.synchronising import synchronise  # which itself needs these classes
 
-        return synchronise(module, process_group, cls)
+        return synchronise(module, process_group)
 
 
-compat.let_ddp_accept(SyncBatchNorm)
+def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    module.__class__ = kind
+    if isinstance(module, SyncBatchNorm):
+        compat.let_ddp_accept(SyncBatchNorm)

@@ -183,16 +183,16 @@ def test_imports_run_downwards():
     root = Path(fusednorm.__file__).parent
     paths = [
         path
-        for folder in ("", "ops", "graph", "conversion", "comparison", "kernels/**")
+        for folder in ("", "ops", "compat", "graph", "conversion", "comparison", "kernels/**")
         for path in root.glob(f"{folder}/*.py".lstrip("/"))
     ]
     modules = {
         ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): path for path in paths
     }
     for module, path in modules.items():
-        assert module.removeprefix("fusednorm").lstrip(".") in LAYERS or module.count(".") == 3, (
-            f"{module} has no layer"
-        )
+        assert (
+            module.removeprefix("fusednorm").lstrip(".") in LAYERS or module.count(".") == 3 or ".compat." in module
+        ), f"{module} has no layer"
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.ImportFrom) and node.module.startswith("fusednorm"):
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):

@@ -17,7 +17,7 @@ Exclusion = str | type | nn.Module
 
 def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     held = held_forwards(module)
-    module.__class__ = kind
+    modules.change_class(module, kind)
     vars(module).update({name: MethodType(kind.forward, module) for name in held})
 
 

@@ -8,7 +8,7 @@ from torch.nn.modules import batchnorm
 
 from fusednorm import adapters, compat
 from fusednorm.conversion.probe import probe
-from fusednorm.modules import FusedBatchNorm
+from fusednorm.modules import FusedBatchNorm, SyncBatchNorm, change_class
 
 
 def _only_adds_children(norm: nn.Module) -> bool:
@@ -16,7 +16,7 @@ def _only_adds_children(norm: nn.Module) -> bool:
     return not is_its_own and probe(norm).ends_with_batch_norm
 
 
-def synchronise(module: nn.Module, process_group: Any, synchronised_class: type[nn.Module]) -> nn.Module:
+def synchronise(module: nn.Module, process_group: Any) -> nn.Module:
     replacements: dict[nn.Module, nn.Module] = {}
     plain = (compat.BatchNormBase.forward, batchnorm.SyncBatchNorm.forward, FusedBatchNorm.forward)
     for name, norm in module.named_modules():
@@ -24,9 +24,9 @@ def synchronise(module: nn.Module, process_group: Any, synchronised_class: type[
             continue
         if type(norm).forward in plain:
             replacements[norm] = batchnorm.SyncBatchNorm.convert_sync_batchnorm(norm, process_group)
-            replacements[norm].__class__ = synchronised_class
+            change_class(replacements[norm], SyncBatchNorm)
         elif _only_adds_children(norm):
-            norm.__class__ = adapters.adapted_class(compat.original_class(type(norm)))
+            change_class(norm, adapters.adapted_class(compat.original_class(type(norm))))
             attribute = "process_group" if isinstance(norm, batchnorm.SyncBatchNorm) else "_synchronised_over"
             setattr(norm, attribute, process_group)
         else:

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -87,7 +88,8 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
 def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """The entry point."""
     fused, left = Counter[str](), Counter[str]()
-    fuse(module, fused, left)
+    with suppress(compat.Gone):  # which has warned, before anything was changed
+        fuse(module, fused, left)
     for verb, counts in ("fused", fused), ("left", left):
         for text, times in counts.items():
             logger.info("%s %d × %s", verb, times, text)

@@ -124,7 +124,7 @@ class TracedForward:
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (
             compat.is_watched()
-            or compat.has_global_hooks_on_children(module)
+            or (module._modules and compat.has_global_hooks())
             or dispatch.requested_backend() == "torch"
         ):
             return self.forward(module, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def scratch(stats: Tensor, count: int) -> Callable[[], Tensor]:
     """Makes room for `count` partial results, in the precision and on the device of `stats`."""
-    return compat.allocator((count,), (1,), stats.dtype, stats.device)
+    return partial(compat.empty_strided(stats.device), (count,), (1,), stats.dtype)
 
 
 def picking(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -59,7 +59,7 @@ def _copier(tensor: Tensor | None, strides: Strides | None) -> Callable[[Tensor]
         return None if tensor.is_contiguous() else Tensor.contiguous
     if has_strides(tensor, strides):
         return None
-    new = compat.allocator(tensor.shape, strides, tensor.dtype, tensor.device)
+    new = partial(compat.empty_strided(tensor.device), tuple(tensor.shape), strides, tensor.dtype)
     return lambda source: new().copy_(source)
 
 
@@ -145,7 +145,7 @@ class Pass:
         examples = self.allocate(given, spec, *options)
         launch, strides = self.bind(given, examples, spec, *options)
         allocators, label = (
-            [compat.allocator_like(example) for example in examples],
+            [type(None) if example is None else compat.allocator_like(example) for example in examples],
             f"fusednorm::{spec.op}{self.suffix}",
         )
 

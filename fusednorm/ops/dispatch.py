@@ -81,9 +81,11 @@ def requested_backend() -> str | None:
 def _obstacle(backend: str, device: torch.device) -> str | None:
     if importlib.util.find_spec(_COMPILERS[backend]) is None:
         return f"{_COMPILERS[backend].title()} is not installed"
+    if compat.missing_essentials:
+        return f"this torch has no {compat.missing_essentials[0]}"
     try:
         return kernels.load(backend).obstacle(device)
-    except ImportError as error:
+    except (AttributeError, ImportError) as error:
         return f"{_COMPILERS[backend].title()} cannot be imported: {error}"
 
 

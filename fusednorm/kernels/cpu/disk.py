@@ -65,14 +65,18 @@ class Entry:
             digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
             if hashlib.sha256(payload).digest() == digest:
                 context.refresh()
-                return CompileResult._rebuild(context, *pickle.loads(payload))
+                with suppress(AttributeError):  # these names are Numba's own, and it may change them
+                    return CompileResult._rebuild(context, *pickle.loads(payload))
         _say_once(
             "fusednorm is compiling its CPU kernels, which takes some seconds for each dtype. They are then cached."
         )
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        payload = serialize.dumps(result._reduce())
+        try:
+            payload = serialize.dumps(result._reduce())
+        except AttributeError as error:
+            return _say_once(f"fusednorm cannot cache its kernels with Numba {numba.__version__}: {error}")
         for path in self.paths:
             draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
             try:
