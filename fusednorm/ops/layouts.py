@@ -1,0 +1,45 @@
+"""The order in memory that torch gives each norm's result. Later code may count on it, as `.view` does."""
+
+from torch import Tensor
+
+from fusednorm import compat
+from fusednorm.kernels.contracts import ChannelOperands
+from fusednorm.ops.calls import ChannelNormCall, RowNormCall
+
+Order = tuple[int, ...]  # of the dimensions, outermost first
+LIKE_THE_INPUT: Order = ()
+
+
+def _channels_last(x: Tensor) -> Order:
+    return 0, *range(2, x.dim()), 1
+
+
+def _suggested(x: Tensor) -> Order:
+    """It is channels_last where the strides grow in that order, with gaps or without, and that is no accident."""
+    natural = tuple(range(x.dim()))
+    if x.dim() not in (4, 5) or x.stride(1) == 0:
+        return natural
+    least = x.stride(1)
+    for d in reversed(_channels_last(x)):
+        if x.shape[d] == 0 or x.stride(d) < least or (d == 0 and least == x.stride(1)):
+            return natural
+        least = x.stride(d) * x.shape[d]
+    return _channels_last(x)
+
+
+def of_row_norm(call: RowNormCall, x: Tensor) -> Order:
+    return call.order or (tuple(range(x.dim())) if call.centers else _suggested(x))
+
+
+def of_channel_norm(call: ChannelNormCall, given: ChannelOperands) -> Order:
+    x, natural = given.x, tuple(range(given.x.dim()))
+    if call.op == "instance_norm" or (call.contiguous_on_cuda and x.is_cuda):
+        return natural
+    if call.op == "batch_norm" and x.is_cuda:
+        uses_cudnn = call.ranks is None and compat.uses_cudnn(x, given.weight, given.bias, call.from_input, call.eps)
+        return _suggested(x) if uses_cudnn else LIKE_THE_INPUT
+    if call.op == "batch_norm" and x.is_contiguous():
+        return natural
+    if call.op == "batch_norm" and x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous():
+        return _channels_last(x)
+    return _suggested(x)
