@@ -12,6 +12,7 @@ squared deviations from it, each first multiplied by `scale`. `hi` is always fin
 or NaN mean.
 """
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol, get_args
@@ -30,6 +31,11 @@ SHRINK, GROW = 2.0**-90, 2.0**90
 MOST_SQUARES = 2.0**120  # of their sum
 LEAST_VARIANCE = 2.0**-100  # with eps added
 SHORT_REDUCTION = 128  # values; the state of so few would be a large share of their bytes
+
+SATURATED = 100.0  # past this, the slope of every activation is constant
+# These are fields of the records below.
+LIKE_THE_INPUT = {"x", "residual", "gate", "y", "total", "dy", "dtotal", "dx", "dresidual", "dgate"}
+SIZED_BY_THE_INPUT = LIKE_THE_INPUT | {"stats"}
 
 Launch = Callable[..., None]
 
@@ -67,6 +73,7 @@ class RowNorm(NamedTuple):
     eps: float
     weight_offset: float
     activation: Activation
+    largest_rstd: float = math.inf  # a row that reaches it is only scaled, so its statistics have no gradient
 
 
 class ColumnNorm(NamedTuple):
@@ -79,14 +86,15 @@ class ColumnNorm(NamedTuple):
     center: bool
     eps: float
     weight_offset: float
+    largest_rstd: float = math.inf
 
 
 class RowOperands(NamedTuple):
     x: Tensor
-    residual: Tensor | None
-    weight: Tensor | None  # like the bias, [groups, width]
-    bias: Tensor | None
-    gate: Tensor | None
+    residual: Tensor | None = None
+    weight: Tensor | None = None  # like the bias, [groups, width]
+    bias: Tensor | None = None
+    gate: Tensor | None = None
 
 
 class RowResults(NamedTuple):
@@ -102,7 +110,7 @@ class RowBackwardOperands(NamedTuple):
     gate: Tensor | None
     stats: Tensor
     dy: Tensor
-    dtotal: Tensor | None
+    dtotal: Tensor | None = None
 
 
 class RowGradients(NamedTuple):
@@ -165,9 +173,9 @@ class ChannelNorm(NamedTuple):
 
 class ChannelOperands(NamedTuple):
     x: Tensor
-    residual: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     batches: Tensor | None = None  # int64; it sets the rate of a cumulative average, unless the norm `counts`
@@ -180,7 +188,8 @@ class ChannelResults(NamedTuple):
 
 class ChannelBackwardOperands(NamedTuple):
     x: Tensor
-    residual: Tensor | None  # this and the bias are needed only behind an activation
+    # This and the bias are needed only behind an activation. Behind a ReLU it is the result, which has the same signs.
+    residual: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
     stats: Tensor

@@ -162,6 +162,17 @@ def row_view(shape: Sequence[int], rank: int, varying: Sequence[int], strides: S
     )
 
 
+def plain_rows(rows: int, width: int) -> RowView:
+    strides = Axes(width, width, width)
+    return RowView(Axes(1, 1, rows), width, 1, strides, strides, strides, strides)
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    """Its dimensions, outermost first. Those of size 1 count too, since they decide the layout of later results."""
+    shape, strides = tensor.shape, tensor.stride()
+    return tuple(sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1)))
+
+
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Strides:
     """Of a dense tensor whose dimensions lie in this order, outermost first."""
     strides, step = [0] * len(shape), 1

@@ -2,7 +2,7 @@
 
 import math
 
-from fusednorm.kernels.contracts import ACTIVATIONS
+from fusednorm.kernels.contracts import ACTIVATIONS, SATURATED
 from fusednorm.kernels.cpu.vector import (
     LANES,
     Vector,
@@ -98,6 +98,7 @@ def _through_other(dy: Vector, z: Vector, code: int) -> Vector:
     if code == GELU:
         distribution, density = _normal(z)
         return dy * fma(z, density, distribution)
+    z = where(z < -SATURATED, -SATURATED, where(z > SATURATED, SATURATED, z))  # or its cube would overflow
     sigmoid = _times_sigmoid(full(z, 1), _tanh_gelu_argument(z) if code == GELU_TANH else z)
     if code == SIGMOID:
         return dy * sigmoid * (1 - sigmoid)

@@ -43,7 +43,7 @@ def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Point
         gain, lo = rstd * load(weight, at, live) if present(weight) else rstd, read(table, index, LO) * -1
         write(table, index, RSTD, rstd)
         write(table, index, GAIN, gain)
-        # `hi` is the float nearest to the mean, so `lo` is within a standard deviation and may join the bias.
+        # `lo` is well within a standard deviation, so it may join the bias.
         write(table, index, BIAS, fma(lo, gain, load(bias, at, live) if present(bias) else full(stats, 0)))
         write(table, index, OFFSET, lo * rstd)
         if present(sums):
@@ -102,6 +102,8 @@ def _centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector
 def _behind_activation(at: int, live: int, source: Any, coefficients: Any, dy: Pointer) -> tuple[Vector, Vector]:
     """x̂, and the gradient of the activation's argument."""
     xhat, z = _centred(at, live, source, coefficients)
+    if present(source[1]) and source[2][0] == RELU:
+        z = load(source[1], at, live)  # the saved result
     prefetch(dy, at + source[3])
     return xhat, through_activation(load(dy, at, live), z, source[2])
 

@@ -13,6 +13,7 @@ from fusednorm.kernels.cpu.row_walk import standardized
 from fusednorm.kernels.cpu.strips import Sums, down
 from fusednorm.kernels.cpu.vector import LANES, Vector, across, any_lane, fma, full, inlined, sqrt, subroutine
 from fusednorm.kernels.cpu.welford import (
+    at_most,
     centre,
     centred_sums,
     finite_or_zero,
@@ -20,6 +21,7 @@ from fusednorm.kernels.cpu.welford import (
     is_off_centre,
     scale_for,
     second_moment,
+    slope_unless_capped,
 )
 from fusednorm.kernels.layout import ChannelView, scratch
 
@@ -36,6 +38,7 @@ class ColumnsForward(NamedTuple):
     center: int
     eps: float
     weight_offset: float
+    largest_rstd: float
 
 
 class ColumnsBackward(NamedTuple):
@@ -50,6 +53,7 @@ class ColumnsBackward(NamedTuple):
     grid: ChannelView  # Numba keeps the name `view` for arrays
     center: int
     weight_offset: float
+    largest_rstd: float
     block: int
     terms: int
     parameters: int
@@ -107,7 +111,8 @@ def normalize_columns(first: int, last: int, arguments: Any) -> None:
     for vector in range(first, last):
         start, slot, live = _locate(vector, call.grid)
         x, y = shifted(call.x, start), shifted(call.y, start)
-        saved = _measure(x, live, features, stride, call.center, call.eps)
+        rstd, hi, lo = _measure(x, live, features, stride, call.center, call.eps)
+        saved = at_most(rstd, call.largest_rstd), hi, lo
         for plane in range(3 if call.center else 1):
             store(call.stats, plane * slots + slot, live, saved[plane])
         for feature in range(features):
@@ -160,7 +165,8 @@ def column_gradients(first: int, last: int, arguments: Any) -> None:
                 else (rstd, zero, zero)
             )
             total, products = _gradient_sums((x, dy, live, saved), call.weight, offset, view, partials, plane)
-            constant, slope = total * share if call.center else zero, products * share
+            constant = total * share if call.center else zero
+            slope = slope_unless_capped(products * share, rstd, call.largest_rstd)
             for feature in range(view.outer if present(dx) else 0):
                 at = feature * view.channels
                 prefetch(dx, at + NEXT)
@@ -183,7 +189,9 @@ def columns_backward(norm: ColumnNorm, given: RowBackwardOperands, wanted: RowGr
     view, (block, blocks) = norm.view, column_blocks(norm.view)
     wants_sums = wanted.dweight is not None or wanted.dbias is not None
     tensors = (given.x, given.weight, given.stats, given.dy, wanted.dx, wanted.dweight, wanted.dbias, given.stats)
-    arguments = ColumnsBackward(*tensors, view, norm.center, norm.weight_offset, block, blocks, view.outer)
+    arguments = ColumnsBackward(
+        *tensors, view, norm.center, norm.weight_offset, norm.largest_rstd, block, blocks, view.outer
+    )
     job = _backward.bind(arguments, (blocks, cdiv(view.outer, LANES) * wants_sums), view.numel)
     new_partials = scratch(given.stats, 2 * blocks * view.outer * wants_sums)  # an empty tensor is a null pointer
 

@@ -6,7 +6,7 @@ Tasks are cut by shape alone, so any number of threads gives the same bits.
 import ctypes
 import struct
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -98,14 +98,17 @@ class Pipeline:
         examples, (address, work) = arguments[: self.pointers], _worker()
         dtypes = tuple([None if example is None else example.dtype for example in examples])
         kernels, present, pack = self.variants.get(dtypes) or self._prepare(dtypes)
-        stages, numbers = kernels + self.tasks.pack(*tasks), self.numbers.pack(*_flattened(arguments[self.pointers :]))
+        flat: list[float] = []
+        for number in arguments[self.pointers :]:
+            flat += number if isinstance(number, tuple) else (number,)
+        stages, numbers = kernels + self.tasks.pack(*tasks), self.numbers.pack(*flat)
 
         def serially(*tensors: Tensor | None) -> None:
             work(pack(0, slabs, stages, *map(_data_ptr, present(tensors)), numbers))
 
         if elements < SERIAL_BELOW:
             return serially
-        large = [index for index in self.fresh if wants_huge_pages(examples[index])]
+        large = [index for index in self.fresh if wants_huge_pages(examples[index], elements)]
 
         def on_the_team(*tensors: Tensor | None) -> None:
             for index in large:
@@ -126,8 +129,3 @@ class Pipeline:
 
 def _code(kind: Any) -> str:
     return {int: "q", float: "d"}.get(kind) or "q" * len(kind._fields)
-
-
-def _flattened(numbers: Iterable[Any]) -> Iterator[float]:
-    for number in numbers:
-        yield from number if isinstance(number, tuple) else (number,)

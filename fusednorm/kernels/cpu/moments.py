@@ -22,8 +22,21 @@ from fusednorm.kernels.cpu.tiles import (
     strip_at,
     write,
 )
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, any_lane, fma, full, inlined, sqrt, subroutine, where
+from fusednorm.kernels.cpu.vector import (
+    LANES,
+    Vector,
+    across,
+    any_lane,
+    copysign,
+    fma,
+    full,
+    inlined,
+    sqrt,
+    subroutine,
+    where,
+)
 from fusednorm.kernels.cpu.welford import (
+    at_most,
     centre,
     centred_sums,
     finite_or_zero,
@@ -175,7 +188,9 @@ def merge_states(first: int, last: int, arguments: Any) -> None:
         while at < end:
             live = min(step, end - at)
             count, pivot, shift, m2 = _pool(call.states, geometry, at, live)
-            hi = finite_or_zero(rounded(stats, pivot + shift))
+            # As in `centre`, bits far below the spread would bias every x - hi, and with them the weight's gradient.
+            grid = rounded(stats, copysign(finite_or_zero(at_most(sqrt(m2 / count), 1e35)) * 256, pivot + shift))
+            hi = finite_or_zero(rounded(stats, rounded(stats, (pivot + shift) - grid) + grid))
             store(stats, COUNT * statistics + at, live, count)
             store(stats, HI * statistics + at, live, hi)
             store(stats, LO * statistics + at, live, (pivot - hi) + shift)

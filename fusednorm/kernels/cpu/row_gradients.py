@@ -8,6 +8,7 @@ from fusednorm.kernels.cpu.memory import Pointer, load, null, prefetch, present,
 from fusednorm.kernels.cpu.row_walk import ahead, gain, row_at, run_at, saved_for, shift, standardized, summed_over_row
 from fusednorm.kernels.cpu.strips import Sums, along, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.vector import Vector, fma, full, inlined
+from fusednorm.kernels.cpu.welford import slope_unless_capped
 
 COLUMN_BLOCK = 512
 
@@ -96,7 +97,8 @@ def _differentiate(first: int, last: int, call: Any, gates: Pointer, biases: Poi
                 operands, dgate = (row, affine, activation), row_at(call.dgate, place, dense)
                 total, products = _gradient_row(width, zero, operands, dgate, (own, plane), x_ahead)
                 if present(call.dx):
-                    terms = total * share if center else zero, products * share
+                    slope = slope_unless_capped(products * share, row[3][0], call.largest_rstd)
+                    terms = total * share if center else zero, slope
                     results = (
                         row_at(call.dtotal, place, dense),
                         row_at(call.dx, place, dense),

@@ -44,6 +44,7 @@ class RowsForward(NamedTuple):
     activation: int
     negative_slope: float
     weight_offset: float
+    largest_rstd: float
     eps: float
 
 
@@ -72,6 +73,7 @@ class RowsBackward(NamedTuple):
     activation: int
     negative_slope: float
     weight_offset: float
+    largest_rstd: float
     group_rows: int
     block_rows: int
     terms: int  # rows of partial sums
@@ -90,7 +92,7 @@ _by_columns = Pipeline(RowsBackward, row_gradients, column_sums, parameter_sums)
 
 def _numbers(norm: RowNorm) -> tuple[Any, ...]:
     name, negative_slope = norm.activation
-    return *norm.view, norm.center, ACTIVATIONS.index(name), negative_slope, norm.weight_offset
+    return *norm.view, norm.center, ACTIVATIONS.index(name), negative_slope, norm.weight_offset, norm.largest_rstd
 
 
 def rows_forward(norm: RowNorm, given: RowOperands, results: RowResults) -> Launch:

@@ -12,6 +12,7 @@ from fusednorm.kernels.cpu.row_walk import ahead, gain, row_at, run_at, saved_fo
 from fusednorm.kernels.cpu.strips import along, over_strip
 from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, lane, sqrt, subroutine
 from fusednorm.kernels.cpu.welford import (
+    at_most,
     centre,
     centred_sums,
     finite_or_zero,
@@ -116,6 +117,8 @@ def _normalize(first: int, last: int, call: Any, gates: Pointer, activation: Any
                 residual = shifted(row_at(call.residual, place, dense), row * dense.inner)
                 _add(along(0, width), x, residual, shifted(source, row * dense.inner))
             _measure(shifted(source, start * strides.inner), strides.inner, stats, rows, width, center, call.eps, reach)
+            for row in range(rows if call.largest_rstd < math.inf else 0):
+                put(stats, row, at_most(splat(stats, row), call.largest_rstd))
             for row in range(start, start + rows):
                 tensors = (
                     shifted(source, row * strides.inner),

@@ -21,6 +21,17 @@ def finite_or_zero(value: Vector) -> Vector:
 
 
 @inlined
+def at_most(value: Vector, most: float) -> Vector:
+    """It keeps a NaN."""
+    return where(value > most, most, value)
+
+
+@inlined
+def slope_unless_capped(products: Vector, rstd: Vector, largest_rstd: float) -> Vector:
+    return where(rstd == largest_rstd, 0, products)
+
+
+@inlined
 def centre(pivot: Vector, shift: Vector) -> Vector:
     """A finite float near `pivot + shift` to serve as `hi`.
 

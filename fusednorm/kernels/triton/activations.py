@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from fusednorm.kernels import contracts
+
+SATURATED = tl.constexpr(contracts.SATURATED)
+
 
 @triton.jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
@@ -60,6 +64,7 @@ def through_activation(dy: tl.tensor, z: tl.tensor, negative_slope: tl.tensor, A
     elif ACTIVATION == "gelu":
         dy *= _normal_distribution(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
     elif ACTIVATION == "gelu_tanh":
+        z = tl.where(z < -SATURATED, -SATURATED, tl.where(z > SATURATED, SATURATED, z))  # or its cube would overflow
         sigmoid = _sigmoid(_tanh_gelu_argument(z, 1))
         dy *= sigmoid * (1.0 + _tanh_gelu_argument(z, 3) * (1.0 - sigmoid))
     return dy

@@ -15,6 +15,19 @@ from fusednorm.kernels.triton.welford import row_sum
 
 
 @triton.jit
+def _behind(
+    dy: tl.tensor, d: tl.tensor, scale: tl.tensor, shift: tl.tensor, residual: tl.tensor, offsets: tl.tensor,
+    mask: tl.tensor, negative_slope: tl.tensor, ACTIVATION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The gradient of the activation's argument."""
+    if ACTIVATION == "relu" and residual is not None:
+        z = load(residual + offsets, mask, d.dtype)  # the saved result
+    else:
+        z = affine(d, scale, shift, residual, offsets, mask)
+    return through_activation(dy, z, negative_slope, ACTIVATION)
+
+
+@triton.jit
 def _channel_sums(
     x: tl.tensor, residual: tl.tensor, dy: tl.tensor, dresidual: tl.tensor, norm: tl.tuple, walk: tl.tuple,
     steps: tl.tensor, negative_slope: tl.tensor,
@@ -26,16 +39,18 @@ def _channel_sums(
     totals, products = tl.zeros((hi.shape[0], BLOCK_R), ACC), tl.zeros((hi.shape[0], BLOCK_R), ACC)
     for step in range(steps):
         offsets, mask = tile_at(walk, step, BLOCK_R, INTERLEAVED)
-        d = tl.where(mask, (load(x + offsets, mask, ACC) - hi) - lo, 0.0)
+        from_hi = tl.where(mask, load(x + offsets, mask, ACC) - hi, 0.0)
         g = load(dy + offsets, mask, ACC)
         if ACTIVATION is not None:
-            g = through_activation(g, affine(d, scale, shift, residual, offsets, mask), negative_slope, ACTIVATION)
+            g = _behind(g, from_hi - lo, scale, shift, residual, offsets, mask, negative_slope, ACTIVATION)
             if dresidual is not None:
                 store(dresidual + offsets, g, mask)
         totals += g
-        products += g * (d * rstd)
+        products += g * (from_hi * rstd)
     sharers = sharing(walk, PLANES) if PLANES else None
-    return row_sum(totals, sharers), row_sum(products, sharers)
+    # `lo` comes off afterwards, since taking it from each value would round them all the same way.
+    total = row_sum(totals, sharers)
+    return total, row_sum(products, sharers) - total * (lo * rstd)
 
 
 @kernel
@@ -126,7 +141,7 @@ def grad_input_kernel(
         if not FROZEN or (ACTIVATION is not None and not GATED):
             d = (load(x + offsets, mask, ACC) - hi) - lo
         if ACTIVATION is not None and not GATED:
-            g = through_activation(g, affine(d, scale, shift, residual, offsets, mask), negative_slope, ACTIVATION)
+            g = _behind(g, d, scale, shift, residual, offsets, mask, negative_slope, ACTIVATION)
         g *= scale
         if not FROZEN:
             g -= d * rstd * slope + constant

@@ -17,13 +17,14 @@ from fusednorm.kernels.triton.moments import measure
 from fusednorm.kernels.triton.partials import bind_finish
 from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, load_stats, store_stats
 from fusednorm.kernels.triton.tiles import locate, tile_at
-from fusednorm.kernels.triton.welford import inverse_std, row_sum
+from fusednorm.kernels.triton.welford import capped, inverse_std, row_sum, slope_unless_capped
 
 
 @kernel
 def columns_forward_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, stats: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, span: tl.int64, eps: tl.float64, weight_offset: tl.float64,
+    largest_rstd: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, HUGE: tl.constexpr, CENTER: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
@@ -31,7 +32,7 @@ def columns_forward_kernel(
         (samples, outer, channels, 1, 1, span), BLOCK_C, BLOCK_R, ALIGN, True, 0, 0, HUGE, False
     )
     population, hi, lo, m2, scale = measure(x, walk, eps, ACC, BLOCK_R, True, 0, CENTER)
-    rstd = inverse_std(m2 / population, scale, eps)
+    rstd = capped(inverse_std(m2 / population, scale, eps), largest_rstd)
     store_stats(stats + slot, tl.cast(samples, tl.int64) * channels, live, (rstd, hi, lo), CENTER)
     for step in range(tl.cdiv(count, BLOCK_R)):
         offsets, mask = tile_at(walk, step, BLOCK_R, True)
@@ -45,6 +46,7 @@ def columns_forward_kernel(
 def columns_backward_kernel(
     x: tl.tensor, weight: tl.tensor, stats: tl.tensor, dy: tl.tensor, dx: tl.tensor, partials: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, span: tl.int64, weight_offset: tl.float64,
+    largest_rstd: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, HUGE: tl.constexpr, CENTER: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
@@ -68,6 +70,7 @@ def columns_backward_kernel(
     if dx is not None:
         share = 1.0 / count.to(ACC)
         constant, slope = row_sum(totals) * share if CENTER else 0.0, row_sum(products) * share
+        slope = slope_unless_capped(slope, rstd, largest_rstd)
         for step in range(tl.cdiv(count, BLOCK_R)):
             offsets, mask = tile_at(walk, step, BLOCK_R, True)
             feature = step * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
@@ -86,9 +89,7 @@ def _bind(
     tiling = channel_plans.whole_columns(norm.view, card_of(examples[0]))
     build = launcher.build(tiling.warps, examples, **tiling.constants, CENTER=norm.center)
     span = tiling.steps * tiling.constants["BLOCK_R"]
-    return build.bind(
-        tiling.columns, **norm.view._asdict(), span=span, eps=norm.eps, weight_offset=norm.weight_offset
-    ), tiling.columns
+    return build.bind(tiling.columns, span=span, **norm.view._asdict(), **norm._asdict()), tiling.columns
 
 
 def columns_forward(norm: ColumnNorm, given: RowOperands, results: RowResults) -> Launch:

@@ -7,7 +7,7 @@ from fusednorm.kernels.triton.activations import activate, through_activation
 from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import aligned, load, store, widen
 from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, load_stats, row_start
-from fusednorm.kernels.triton.welford import row_sum
+from fusednorm.kernels.triton.welford import row_sum, slope_unless_capped
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def rows_backward_kernel(
     x_outer: tl.int64, x_middle: tl.int64, x_inner: tl.int64,
     gate_outer: tl.int64, gate_middle: tl.int64, gate_inner: tl.int64,
     dy_outer: tl.int64, dy_middle: tl.int64, dy_inner: tl.int64,
-    weight_offset: tl.float64, negative_slope: tl.float64,
+    weight_offset: tl.float64, negative_slope: tl.float64, largest_rstd: tl.float64,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, STRIDED: tl.constexpr,
     GROUPED: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -118,7 +118,7 @@ def rows_backward_kernel(
             if CENTER:
                 g -= deviation * share
                 rstd = tl.where(width > 1, rstd, 0.0)  # one feature has no gradient, not a rounding residue
-            g = (g - xhat * (products * share)) * rstd
+            g = (g - xhat * slope_unless_capped(products * share, rstd, largest_rstd)) * rstd
             if dtotal is not None:
                 g += widen(passed_on, ACC)
             store(dx + at, g, mask)

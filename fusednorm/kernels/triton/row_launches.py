@@ -30,6 +30,7 @@ def _numbers(norm: RowNorm) -> dict[str, float]:
         "inner": view.extents.inner,
         **dict(zip(_STRIDES, (*view.dense, *view.x, *view.gate, *view.dy), strict=True)),
         "eps": norm.eps,
+        "largest_rstd": norm.largest_rstd,
         "weight_offset": norm.weight_offset,
         "negative_slope": norm.activation.negative_slope,
     }

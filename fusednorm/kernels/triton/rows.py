@@ -8,6 +8,7 @@ from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import aligned, load, narrow, store
 from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, row_start, store_stats
 from fusednorm.kernels.triton.welford import (
+    capped,
     centre,
     inverse,
     inverse_std,
@@ -81,7 +82,7 @@ def rows_forward_kernel(
     dense_outer: tl.int64, dense_middle: tl.int64, dense_inner: tl.int64,
     x_outer: tl.int64, x_middle: tl.int64, x_inner: tl.int64,
     gate_outer: tl.int64, gate_middle: tl.int64, gate_inner: tl.int64,
-    eps: tl.float64, weight_offset: tl.float64, negative_slope: tl.float64,
+    eps: tl.float64, weight_offset: tl.float64, negative_slope: tl.float64, largest_rstd: tl.float64,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, STREAM: tl.constexpr,
     STRIDED: tl.constexpr, GROUPED: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr, LATE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -117,7 +118,7 @@ def rows_forward_kernel(
     if is_out_of_range:
         lo, m2 = _moments(d, scale, x, residual, total, starts, width, hi, STREAM, CENTER)
         d *= scale  # keeping the unscaled ones too would take a register for each
-    rstd, unscale = inverse_std(m2 / count, scale, eps), inverse(scale)
+    rstd, unscale = capped(inverse_std(m2 / count, scale, eps), largest_rstd), inverse(scale)
     store_stats(stats + row * (3 if CENTER else 1), 1, live, (rstd, hi, lo * unscale), CENTER)
 
     if STREAM:

@@ -7,7 +7,7 @@ from fusednorm.kernels import contracts
 from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.terms import outputs_of, term_count, term_max, term_sum, terms_at
-from fusednorm.kernels.triton.welford import divide, finite_or_zero, inverse, root, scale_for, second_moment
+from fusednorm.kernels.triton.welford import coarsened, divide, finite_or_zero, inverse, root, scale_for, second_moment
 
 STATE_PLANES = tl.constexpr(contracts.STATE_PLANES)
 
@@ -83,7 +83,9 @@ def merged(
     if is_out_of_range:
         total, squares = _pooled_sums(states, slots, terms, walk, hi, scale, POOL, MEMBERS, TERMS)
     lo = divide(total, divisor)
-    return count, hi, lo * inverse(scale), second_moment(squares, total, lo), scale
+    m2 = second_moment(squares, total, lo)
+    coarse = coarsened(hi, finite_or_zero(tl.sqrt(m2 / divisor) * inverse(scale)))
+    return count, coarse, (hi - coarse) + lo * inverse(scale), m2, scale
 
 
 @triton.jit

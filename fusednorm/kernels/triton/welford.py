@@ -42,6 +42,18 @@ def inverse_std(variance: tl.tensor, scale: tl.tensor, eps: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def capped(rstd: tl.tensor, largest_rstd: tl.tensor) -> tl.tensor:
+    """It keeps a NaN."""
+    most = tl.full((), largest_rstd, rstd.dtype)
+    return tl.where(rstd > most, most, rstd)
+
+
+@triton.jit
+def slope_unless_capped(slope: tl.tensor, rstd: tl.tensor, largest_rstd: tl.tensor) -> tl.tensor:
+    return tl.where(rstd == tl.full((), largest_rstd, rstd.dtype), 0.0, slope)
+
+
+@triton.jit
 def scale_for(m2: tl.tensor, count: tl.tensor, eps: tl.tensor, live: tl.tensor) -> tl.tuple:
     """The scale at which to take an unscaled m2 again, and whether any in the tile needs that."""
     is_tiny = m2 / count + tl.full((), eps, m2.dtype) < LEAST_VARIANCE
@@ -66,17 +78,18 @@ def row_sum(values: tl.tensor, sharers: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor, sharers: tl.tensor = None) -> tl.tensor:
-    """A finite float near the tile's mean, to serve as `hi`. The pivot keeps large values from overflowing.
+def coarsened(mean: tl.tensor, spread: tl.tensor) -> tl.tensor:
+    """Drops bits far below the spread: `x - hi` would round them the same way for most x, and so bias its sums."""
+    grid = tl.where(spread < 1e35, spread, 1e35) * tl.where(mean < 0, -256.0, 256.0)
+    return finite_or_zero((mean - grid) + grid)
 
-    Bits far below the data's spread are dropped: `x - hi` would round them the same way for
-    most x, and bias a mean that is close to zero.
-    """
+
+@triton.jit
+def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor, sharers: tl.tensor = None) -> tl.tensor:
+    """A finite float near the tile's mean, to serve as `hi`. The pivot keeps large values from overflowing."""
     pivot = finite_or_zero(pivot)
     shift = row_sum(tl.where(mask, x - pivot, 0.0) * (1.0 / count), sharers)
-    mean = pivot + shift
-    grid = tl.minimum(tl.abs(shift), 1e35) * tl.where(mean < 0, -256.0, 256.0)
-    return finite_or_zero((mean - grid) + grid)
+    return coarsened(pivot + shift, tl.abs(shift))
 
 
 @triton.jit
