@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ActivationName
+from fusednorm.kernels.contracts import ActivationName, ChannelOperands, RowOperands
 from fusednorm.ops import checks
-from fusednorm.ops.batch_norm import batch_norm as _batch_norm
-from fusednorm.ops.group_norm import group_norm as _group_norm
-from fusednorm.ops.instance_norm import instance_norm as _instance_norm
-from fusednorm.ops.row_norm import NO_EXTRAS, Extras, modulated, moved_last
-from fusednorm.ops.row_norm import row_norm as _row_norm
+from fusednorm.ops.calls import ChannelNormCall, RowNormCall
+from fusednorm.ops.channel_norm import channel_norm
+from fusednorm.ops.row_norm import modulated, moved_last, row_norm
 
 __all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
@@ -21,36 +19,29 @@ def _hashable(shape: Sequence[int]) -> Sequence[int]:
     return tuple(shape) if isinstance(shape, list) else shape
 
 
-def _with_fusions(
-    op: str, x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None,
-    eps: float | None, weight_offset: float, out_dtype: torch.dtype | None, dim: int | None,
-    scale: Tensor | None, shift: Tensor | None, gate: Tensor | None, activation: str | None, negative_slope: float,
-) -> Tensor:  # fmt: skip
-    checks.tensors(op, x, weight=weight, bias=bias, scale=scale, shift=shift, gate=gate)
-    modulates = scale is not None or shift is not None
-    order: tuple[int, ...] = ()
+def _row_norm(
+    call: RowNormCall, given: RowOperands, dim: int | None, scale: Tensor | None, shift: Tensor | None
+) -> Tensor:
+    if dim is None and scale is None and shift is None:
+        return row_norm(call, given)
+    op, x, gate = call.op, given.x, given.gate
+    checks.tensors(op, **given._asdict(), scale=scale, shift=shift)
     if dim is not None:
         checks.is_integer(op, "dim", dim)
         (dim,) = checks.reduced_dims(op, (dim,), x.dim())
-        if isinstance(normalized_shape, tuple | list) and len(normalized_shape) != 1:
-            raise RuntimeError(f"{op}: with dim, normalized_shape must have one size, but got {normalized_shape}")
+        if isinstance(call.normalized_shape, tuple) and len(call.normalized_shape) != 1:
+            raise RuntimeError(f"{op}: with dim, normalized_shape must have one size, but got {call.normalized_shape}")
         x, gate, scale, shift = (moved_last(tensor, dim, x.dim()) for tensor in (x, gate, scale, shift))
-        order = () if x.is_contiguous() else (*range(dim), x.dim() - 1, *range(dim, x.dim() - 1))
-    if modulates:
-        rank = len(checks.trailing_shape(op, x, normalized_shape))
-        for name, tensor in ("weight", weight), ("bias", bias), ("scale", scale), ("shift", shift):
+        keeps_its_place = given.x.is_contiguous() or not x.is_contiguous()
+        order = (*range(dim), x.dim() - 1, *range(dim, x.dim() - 1)) if keeps_its_place else tuple(range(x.dim()))
+        call, given = call._replace(order=order), given._replace(x=x, gate=gate)
+    if scale is not None or shift is not None:
+        rank = len(checks.trailing_shape(op, x, call.normalized_shape))
+        for name, tensor in ("weight", given.weight), ("bias", given.bias), ("scale", scale), ("shift", shift):
             if tensor is not None:
                 checks.parameter_shape(op, name, x, tensor.shape, rank, broadcasts=name in ("scale", "shift"))
-        weight, weight_offset, bias = modulated(weight, weight_offset, bias, scale, 1.0, shift)
-    options = (
-        op,
-        _hashable(normalized_shape),
-        eps,
-        weight_offset,
-        out_dtype,
-        Extras(activation, negative_slope, modulates, order),
-    )
-    y, _, _ = _row_norm(options, x, None, weight, bias, gate)
+        call, given = modulated(call, given, scale, 1.0, shift)
+    y = row_norm(call, given)
     return y if dim is None else y.movedim(-1, dim)
 
 
@@ -85,28 +76,8 @@ def layer_norm(
         >>> fusednorm.functional.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=0.0, activation="relu")
         tensor([[0., 1.]])
     """
-    op = "layer_norm"
-    if dim is None and scale is None and shift is None and activation is None:
-        y, _, _ = _row_norm(
-            (op, _hashable(normalized_shape), eps, 0.0, out_dtype, NO_EXTRAS), input, None, weight, bias, gate
-        )
-        return y
-    return _with_fusions(
-        op,
-        input,
-        normalized_shape,
-        weight,
-        bias,
-        eps,
-        0.0,
-        out_dtype,
-        dim,
-        scale,
-        shift,
-        gate,
-        activation,
-        negative_slope,
-    )
+    call = RowNormCall("layer_norm", _hashable(normalized_shape), eps, out_dtype, 0.0, activation, negative_slope)
+    return _row_norm(call, RowOperands(input, weight=weight, bias=bias, gate=gate), dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -135,27 +106,10 @@ def rms_norm(
         >>> fusednorm.functional.rms_norm(torch.tensor([[3.0, -3.0]]), (2,), torch.ones(2), weight_offset=1.0)
         tensor([[ 2., -2.]])
     """
-    op = "rms_norm"
-    if dim is None and scale is None and shift is None and activation is None:
-        options = (op, _hashable(normalized_shape), eps, weight_offset, out_dtype, NO_EXTRAS)
-        y, _, _ = _row_norm(options, input, None, weight, None, gate)
-        return y
-    return _with_fusions(
-        op,
-        input,
-        normalized_shape,
-        weight,
-        None,
-        eps,
-        weight_offset,
-        out_dtype,
-        dim,
-        scale,
-        shift,
-        gate,
-        activation,
-        negative_slope,
+    call = RowNormCall(
+        "rms_norm", _hashable(normalized_shape), eps, out_dtype, weight_offset, activation, negative_slope
     )
+    return _row_norm(call, RowOperands(input, weight=weight, gate=gate), dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -180,9 +134,8 @@ def add_layer_norm(
         True
     """
     checks.is_tensor("add_layer_norm", "residual", residual)
-    options = ("add_layer_norm", _hashable(normalized_shape), eps, 0.0, out_dtype, NO_EXTRAS)
-    y, total, _ = _row_norm(options, input, residual, weight, bias, None)
-    return y, total
+    call = RowNormCall("add_layer_norm", _hashable(normalized_shape), eps, out_dtype)
+    return row_norm(call, RowOperands(input, residual, weight, bias))
 
 
 @compat.fx_leaf
@@ -207,9 +160,8 @@ def add_rms_norm(
         True
     """
     checks.is_tensor("add_rms_norm", "residual", residual)
-    options = ("add_rms_norm", _hashable(normalized_shape), eps, weight_offset, out_dtype, NO_EXTRAS)
-    y, total, _ = _row_norm(options, input, residual, weight, None, None)
-    return y, total
+    call = RowNormCall("add_rms_norm", _hashable(normalized_shape), eps, out_dtype, weight_offset)
+    return row_norm(call, RowOperands(input, residual, weight))
 
 
 @compat.fx_leaf
@@ -241,9 +193,8 @@ def batch_norm(
         tensor([[0.0000],
                 [3.0000]])
     """
-    options = (training, momentum, eps, activation, negative_slope, None)
-    y, _ = _batch_norm(options, input, residual, weight, bias, running_mean, running_var, None)
-    return y
+    call = ChannelNormCall("batch_norm", eps, training, momentum, 0, activation, negative_slope)
+    return channel_norm(call, ChannelOperands(input, residual, weight, bias, running_mean, running_var))
 
 
 @compat.fx_leaf
@@ -269,8 +220,8 @@ def group_norm(
         tensor([[0., 1., 1., 0.]])
     """
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
-    y, _ = _group_norm((num_groups, eps, activation, negative_slope), input, None, weight, bias)
-    return y
+    call = ChannelNormCall("group_norm", eps, groups=num_groups, activation=activation, negative_slope=negative_slope)
+    return channel_norm(call, ChannelOperands(input, weight=weight, bias=bias))
 
 
 @compat.fx_leaf
@@ -299,9 +250,8 @@ def instance_norm(
         >>> fusednorm.functional.instance_norm(x, eps=0.0, activation="leaky_relu", negative_slope=0.5)
         tensor([[[-0.5000,  1.0000]]])
     """
-    options = (use_input_stats, momentum, eps, activation, negative_slope)
-    y, _ = _instance_norm(options, input, None, weight, bias, running_mean, running_var)
-    return y
+    call = ChannelNormCall("instance_norm", eps, use_input_stats, momentum, 0, activation, negative_slope)
+    return channel_norm(call, ChannelOperands(input, None, weight, bias, running_mean, running_var))
 
 
 for _function in layer_norm, rms_norm, batch_norm, group_norm, instance_norm:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import Activation, ActivationName
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ActivationName
 from fusednorm.modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -26,6 +26,7 @@ from fusednorm.modules import (
     SyncBatchNorm,
 )
 from fusednorm.ops import checks
+from fusednorm.ops.activations import activate
 from fusednorm.ops.checks import FLOATS
 
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
@@ -41,6 +42,21 @@ def _can_fuse(x: object, residual: object) -> bool:
     if not (isinstance(x, Tensor) and isinstance(residual, Tensor)) or x.is_nested or residual.is_nested:
         return False
     return x.shape == residual.shape and x.device == residual.device and x.dtype in FLOATS and residual.dtype in FLOATS
+
+
+def _scripted_activation(z: Tensor, name: str | None, negative_slope: float) -> Tensor:
+    """TorchScript cannot read the table of activations."""
+    if name is None:
+        return z
+    if name == "relu" or name == "relu6":
+        return F.relu(z) if name == "relu" else F.relu6(z)
+    if name == "gelu" or name == "gelu_tanh":
+        return F.gelu(z, approximate="none" if name == "gelu" else "tanh")
+    if name == "silu" or name == "sigmoid":
+        return F.silu(z) if name == "silu" else torch.sigmoid(z)
+    if name == "leaky_relu" or name == "hardswish":
+        return F.leaky_relu(z, negative_slope) if name == "leaky_relu" else F.hardswish(z)
+    raise ValueError("TorchScript has no such activation")
 
 
 class NormActivation(nn.Module):
@@ -76,17 +92,9 @@ class NormActivation(nn.Module):
         y = self.norm(input)
         if residual is not None:
             y = y + residual
-        name = self.activation
-        if name is None:
-            return y
-        # Spelled out, since TorchScript has no table of functions.
-        if name == "relu" or name == "relu6":
-            return F.relu(y) if name == "relu" else F.relu6(y)
-        if name == "gelu" or name == "gelu_tanh":
-            return F.gelu(y, approximate="none" if name == "gelu" else "tanh")
-        if name == "leaky_relu":
-            return F.leaky_relu(y, self.negative_slope)
-        return F.silu(y) if name == "silu" else F.hardswish(y) if name == "hardswish" else torch.sigmoid(y)
+        if not torch.jit.is_scripting():
+            return activate(y, Activation(self.activation, self.negative_slope))
+        return _scripted_activation(y, self.activation, self.negative_slope)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}" + f", negative_slope={self.negative_slope}" * (
@@ -113,6 +121,6 @@ class AddNorm(nn.Module):
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
             if type(norm) in (LayerNorm, RMSNorm) and _can_fuse(input, residual) and _can_bypass(norm, input):
-                return norm._added(input, residual)
+                return norm._activated(input, NO_ACTIVATION, residual)
         total = input if residual is None else input + residual
         return self.norm(total), total

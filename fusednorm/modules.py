@@ -12,21 +12,18 @@ from torch.fx import Proxy
 from torch.nn import functional as F
 from torch.nn.modules import batchnorm, instancenorm, normalization
 
-from fusednorm import compat, functional
-from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
+from fusednorm import compat
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands, RowOperands
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.activations import activate
-from fusednorm.ops.batch_norm import batch_norm
-from fusednorm.ops.row_norm import NO_EXTRAS, row_norm
+from fusednorm.ops.calls import ChannelNormCall, RowNormCall
+from fusednorm.ops.channel_norm import channel_norm
+from fusednorm.ops.row_norm import row_norm
 
 
 def is_stock(forward: Any) -> bool:
     """Whether this is torch's own `forward`, and not one that a program put in its place."""
     return getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
-
-
-def _keywords(activation: Activation) -> dict[str, Any]:
-    return {"activation": activation.name, "negative_slope": activation.negative_slope}
 
 
 class Fused(nn.Module):
@@ -100,21 +97,14 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if self._is_diverted(input):
-                return self._diverted(input)
-            # Not through `functional`, whose two frames would add a twentieth to a small call.
-            options = ("layer_norm", self.normalized_shape, self.eps, 0.0, self.out_dtype, NO_EXTRAS)
-            return row_norm(options, input, None, self.weight, self.bias, None)[0]
+            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
         y = F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
-    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
-        shape, keywords = self.normalized_shape, _keywords(activation)
-        return functional.layer_norm(x, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype, **keywords)
-
-    def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        shape = self.normalized_shape
-        return functional.add_layer_norm(x, residual, shape, self.weight, self.bias, self.eps, out_dtype=self.out_dtype)
+    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
+        op = "layer_norm" if residual is None else "add_layer_norm"
+        call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, 0.0, *activation)
+        return row_norm(call, RowOperands(x, residual, self.weight, self.bias))
 
 
 class RMSNorm(_RowNorm, normalization.RMSNorm):
@@ -159,13 +149,10 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
         y = F.rms_norm(input, self.normalized_shape, weight, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
-    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
-        keywords = {"weight_offset": self.weight_offset, "out_dtype": self.out_dtype} | _keywords(activation)
-        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps, **keywords)
-
-    def _added(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        shape, offset, dtype = self.normalized_shape, self.weight_offset, self.out_dtype
-        return functional.add_rms_norm(x, residual, shape, self.weight, self.eps, weight_offset=offset, out_dtype=dtype)
+    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
+        op = "rms_norm" if residual is None else "add_rms_norm"
+        call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, self.weight_offset, *activation)
+        return row_norm(call, RowOperands(x, residual, self.weight))
 
 
 class GroupNorm(Fused, normalization.GroupNorm):
@@ -188,9 +175,10 @@ class GroupNorm(Fused, normalization.GroupNorm):
         return self._torch_forward(input)
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
-        if self._contiguous_on_cuda and isinstance(x, Tensor) and x.is_cuda:
-            x = x.contiguous()
-        return functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, **_keywords(activation))
+        call = ChannelNormCall(
+            "group_norm", self.eps, True, 0.0, self.num_groups, *activation, None, self._contiguous_on_cuda
+        )
+        return channel_norm(call, ChannelOperands(x, None, self.weight, self.bias))
 
 
 class FusedInstanceNorm(Fused, compat.InstanceNormBase):
@@ -213,17 +201,9 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
         return self._torch_norm(input)
 
     def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
-        return functional.instance_norm(
-            x,
-            self.running_mean,
-            self.running_var,
-            self.weight,
-            self.bias,
-            self.training or not self.track_running_stats,
-            self.momentum or 0.0,
-            self.eps,
-            **_keywords(activation),
-        )
+        from_input = self.training or not self.track_running_stats
+        call = ChannelNormCall("instance_norm", self.eps, from_input, self.momentum or 0.0, 0, *activation)
+        return channel_norm(call, ChannelOperands(x, None, self.weight, self.bias, self.running_mean, self.running_var))
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
         is_usual = x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features
@@ -275,9 +255,8 @@ def run_batch_norm(
     if momentum is None and counter is None:
         momentum = 0.0
     training = training or (mean is None and var is None)
-    options = (training, momentum, module.eps, *activation, ranks)
-    y, _ = batch_norm(options, x, residual, module.weight, module.bias, mean, var, counter)
-    return y
+    call = ChannelNormCall("batch_norm", module.eps, training, momentum, 0, *activation, ranks)
+    return channel_norm(call, ChannelOperands(x, residual, module.weight, module.bias, mean, var, counter))
 
 
 class FusedBatchNorm(Fused, compat.BatchNormBase):

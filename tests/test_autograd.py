@@ -65,7 +65,8 @@ def test_any_subset_of_inputs_may_need_gradients(backend, name):
 @every_case
 def test_in_place_op_on_the_output_and_a_retained_graph(backend, name):
     inputs = leaves(name)
-    y = as_tuple(CASES[name].fused(*inputs))[0].mul_(2).relu_()
+    y = as_tuple(CASES[name].fused(*inputs))[0]
+    y = (y.clone() if name.endswith("add_relu") else y).mul_(2).relu_()  # as in torch, that ReLU saves its result
     want = torch.autograd.grad(loss((as_tuple(CASES[name].exact(*inputs))[0] * 2).relu()), inputs)
     for _ in range(2):
         with on_kernels():

@@ -78,8 +78,8 @@ FUSIONS = {
     "downsampling": (downsampling_block, "batch_norm(x)", "relu(batch_norm(x) + residual)"),
     "unassigned": (unassigned_writes, "relu(batch_norm(x) + residual)"),
     "eval": (lambda m, a, b: F.hardswish(m.frozen(a) + b.cos()), "hardswish(batch_norm(x) + residual)"),
-    "group": (lambda m, a, b: F.silu(m.group(a) + b), "silu(group_norm(x) + residual)"),
-    "instance": (lambda m, a, b: F.leaky_relu(m.instance(a) + b, 0.2), "leaky_relu(instance_norm(x) + residual)"),
+    "group": (lambda m, a, b: F.silu(m.group(a) + b.cos()), "silu(group_norm(x) + residual)"),
+    "instance": (lambda m, a, b: F.leaky_relu(m.instance(a) + b.cos(), 0.2), "leaky_relu(instance_norm(x) + residual)"),
     "sum": (sum_with_users, ADDED_LAYER_NORM),
     "written": (lambda m, a, b: F.gelu(m.written(a + b)), "gelu(rms_norm(x + residual) * weight)"),
     "gate": (lambda m, a, b: m.rms(a) * F.silu(m.linear(b)), "rms_norm(x) * weight * silu(gate)"),
@@ -148,8 +148,8 @@ def sum_without_gradient(m, a, b):
 
 
 def residual_written_later(m, a, b):
-    y = F.relu(m.batch(a) + b)
-    return y + b.mul_(2)
+    y = F.silu(m.batch(a) + (residual := b * 2))
+    return y + residual.mul_(2)
 
 
 def output_used_twice(m, a, b):
@@ -166,7 +166,7 @@ REFUSALS = [
     (write_between, "in-place operator"),
     (write_through_a_view, "in-place operator"),
     (sum_without_gradient, "grad mode"),
-    (residual_written_later, "overwritten before backward"),
+    (residual_written_later, "could overwrite"),
     (output_used_twice, "another user"),
     (sum_written_over_an_argument, None),
 ]
@@ -176,8 +176,19 @@ REFUSALS = [
 def test_what_would_change_a_result_is_left_with_a_reason(cpu, body, reason):
     said = assert_fuses_alike(Norms(body), *pair())
     assert said["fused"].total() == 1
-    assert not any("relu" in text or "x + residual" in text for text in said["fused"])
+    assert not any("lu(" in text or "x + residual" in text for text in said["fused"])
     assert [reason in text for text in said["left"]] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.silu])
+def test_a_callers_residual_may_be_overwritten_before_backward(cpu, activation):
+    model, gradients = Norms(lambda m, a, b: activation(m.batch(a) + b)), []
+    for run in fused(model), model:
+        a, state = pair()
+        y = run(a.requires_grad_(), state)
+        state.copy_(y.detach())
+        gradients += torch.autograd.grad(y.sin().sum(), a)
+    assert_near(*gradients, 1e-9)
 
 
 def test_a_returned_sum_gets_the_norms_share_of_its_gradient(cpu):

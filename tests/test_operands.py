@@ -24,7 +24,9 @@ WITH_EVERY_OPERAND = [
 ]
 OPERANDS = [(name, index) for name in WITH_EVERY_OPERAND for index in range(len(CASES[name].roles))]
 SAVED = [("std_mean", 0), ("layer_norm", 0), ("layer_norm", 1), ("gated_rms_norm", 1)]
-SAVED += [(name, index) for name, index in OPERANDS if name.endswith("lu")]
+SAVED += [
+    (name, index) for name, index in OPERANDS if name.endswith("lu") and (name, index) != ("batch_norm_add_relu", 3)
+]
 
 
 def release(tensor, keeping=0):

@@ -57,6 +57,33 @@ def test_each_kind_of_call_on_one_shape_gets_its_own_plan(cpu):
         assert torch.autograd.forward_ad.unpack_dual(y).tangent is not None
 
 
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", ["add_layer_norm", "gated_rms_norm", "batch_norm_add_relu", "group_norm_silu"])
+def test_a_new_size_needs_no_new_plan(backend, routed, name, arrange):
+    for batch, length in (3, 9), (5, 9), (1, 11), (4, 13):
+        inputs = [
+            arrange(t) if t.dim() > 1 and "_norm_" in name else t for t in CASES[name].inputs((batch, 4, length, 8))
+        ]
+        assert_parity(CASES[name].fused, CASES[name].exact, *inputs, tolerance=1e-5)
+        if batch == 3:
+            routed.clear()
+    assert not routed
+
+
+def test_a_new_size_is_checked_like_the_first(cpu):
+    norm = fusednorm.BatchNorm1d(4)
+    norm(randn(3, 4)), fn.layer_norm(randn(3, 4), (4,)), fn.add_layer_norm(randn(3, 4), randn(3, 4), (4,))
+    for call, words in [
+        (lambda: norm(randn(1, 4)), "more than 1 value"),
+        (lambda: norm(randn(5, 3)), "must have shape"),
+        (lambda: fn.layer_norm(randn(2, 6), (4,)), "must end in"),
+        (lambda: fn.add_layer_norm(randn(5, 4), randn(3, 4), (4,)), "residual must have shape"),
+    ]:
+        with pytest.raises((RuntimeError, ValueError), match=words):
+            call()
+    assert norm.num_batches_tracked == 1 and norm(randn(0, 4)).shape == (0, 4)
+
+
 def test_options_that_can_change_or_only_look_valid_are_not_remembered(cpu):
     x, eps = randn(3, 4), torch.tensor(1e-5)
     fn.layer_norm(x, (4,), eps=eps), fn.group_norm(x, 2), fusednorm.var(x, 1)
@@ -117,6 +144,8 @@ LAYERS = [
     "kernels.triton",
     "kernels",
     "ops.checks",
+    "ops.calls",
+    "ops.layouts",
     "ops.activations",
     "ops.distributed",
     "ops.reference",
@@ -133,9 +162,8 @@ LAYERS = [
     "ops.synchronised",
     "ops.pieces",
     "ops.moments",
-    "ops.batch_norm",
-    "ops.group_norm",
-    "ops.instance_norm",
+    "ops.small_planes",
+    "ops.channel_norm",
     "ops.row_norm",
     "ops",
     "moments",

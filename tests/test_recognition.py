@@ -23,6 +23,10 @@ FORMULAS = {
         lambda s, x: centred(x) / torch.sqrt(x.var(-1, unbiased=False, keepdim=True) + s.eps) * s.w + s.b,
         lambda s, x: F.layer_norm(x.float(), (8,), s.w.float(), s.b.float()).to(x.dtype),
     ],
+    "rms_norm(x) * weight + bias": [
+        lambda s, x: F.normalize(x, dim=-1) * 8**0.5 * s.w + s.b,
+        lambda s, x: F.normalize(x.float(), 2, -1).to(x.dtype) * s.w * x.shape[-1] ** 0.5 + s.b,
+    ],
     "gelu_tanh(layer_norm(x) * weight)": [lambda s, x: F.gelu(F.layer_norm(x, [8], s.w), approximate="tanh")],
     "relu6(rms_norm(x))": [lambda s, x: F.hardtanh(rms(x), 0.0, 6.0, True)],
     "layer_norm(x, dim=1) * weight": [lambda s, x: rms(centred(x, 1), dim=1) * s.w[:, None, None]],
@@ -39,6 +43,22 @@ def test_a_norm_is_known_by_what_it_computes_under_any_name(cpu, formula, forwar
     with torch.autocast("cpu", BF16):
         assert assert_same(fused, plain, x)
     assert assert_same(fused.to(BF16), plain.to(BF16), x.to(BF16), tolerance=0.05)
+
+
+@pytest.mark.parametrize("dim", [-1, 1])
+@pytest.mark.parametrize("least", [1e-12, 0.5])
+def test_normalize_keeps_its_floor_on_the_length(backend, dim, least):
+    plain = module_of(lambda s, x: F.normalize(x, dim=dim, eps=least) * 8**0.5 * s.w)
+    for size in 0, least / 1e6, least / 3, 1:
+        assert len(assert_same(converted(plain), plain, randn(3, 8, 8) * size)) == 2
+    with fusednorm.use_backend("reference"):
+        assert_same(converted(plain), plain, randn(3, 8, 8) * least / 3)
+
+
+def test_normalize_is_no_norm_at_another_width(cpu):
+    plain = module_of(lambda s, x: F.normalize(x, dim=-1) * 8**0.5)
+    fused = converted(plain)
+    assert [bool(assert_same(fused, plain, randn(3, width))) for width in (5, 8, 6)] == [False, True, False]
 
 
 def mean_square(x):

@@ -8,7 +8,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ from fusednorm.graph.grow import find_norms, find_variances
 
 MOST_MEMBERS = 12
 _NORM_NAME = re.compile(r"Norm(?![a-z])")
-# A norm with no name for one has to take one of the first few inputs.
+# Only a norm by name that has refused all inputs so far is given more than this many.
 FEWEST_TRIES = 4
 USUAL_WIDTH = 32
 _STATISTICS = re.compile(r"sqrt|mean|var|std|sum|norm")
@@ -126,17 +125,23 @@ def probe(module: nn.Module) -> Finding:
         return NOT_A_NORM
     if not is_named and (holds_norms or has_layers or kind.__module__.startswith("torch.")):
         return NOT_A_NORM
-    reason, read = "torch.compile is switched off", partial(_finding, is_named=is_named, holds_norms=holds_norms)
+    read, reason = partial(_finding, is_named=is_named, holds_norms=holds_norms), "torch.compile is switched off"
+    accepted: Finding | None = None
     with compat.unwatched(), warnings.catch_warnings(action="ignore"), compat.quiet_fake_tensors():
         twin = _twin(module)
         dtype = next((t.dtype for t in (*twin.parameters(), *twin.buffers()) if t.is_floating_point()), torch.float32)
-        tries = islice(_likely_arguments(twin, dtype), None if is_named else FEWEST_TRIES)
-        for args, kwargs in tries if compat.dynamo_is_on() else ():
+        tries = _likely_arguments(twin, dtype) if compat.dynamo_is_on() else ()
+        for number, (args, kwargs) in enumerate(tries):
+            if number >= FEWEST_TRIES and (accepted or not is_named):
+                break
             try:
-                return graph_of(kind.forward, twin, args, kwargs, read)
+                accepted = graph_of(kind.forward, twin, args, kwargs, read)
             except Exception as error:
+                reason = "its forward took none of the inputs tried"
                 if compat.is_dynamos_refusal(error):
                     reason = reason_for(error)
                     break
-                reason = "its forward took none of the inputs tried"
-    return Finding(None, reason) if is_named and not holds_norms and not has_layers else NOT_A_NORM
+            # A formula that needs a certain width may be a norm for the next input.
+            if accepted and (accepted.formula is not None or not accepted.is_norm):
+                break
+    return accepted or (Finding(None, reason) if is_named and not holds_norms and not has_layers else NOT_A_NORM)

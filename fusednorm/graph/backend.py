@@ -52,6 +52,7 @@ def _checkpointed(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
 
 def fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str], takes_variances: bool = False) -> None:
     """Rewrites the graph, and counts what it `fused` and `left`."""
+    written = {node for node in module.graph.nodes if node.target is fused_norm}
     if any(map(effects.reshapes_in_place, module.graph.nodes)):
         left["every norm of a graph that changes a tensor's shape or requires_grad in place"] += 1
     else:
@@ -65,7 +66,7 @@ def fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str], takes_
             if node not in known and (node.name == "rsqrt" or str(node.name).endswith("_norm")):
                 left[f"{node.name} to torch: no kernel suits its formula or its tensors"] += 1
         splice(module.graph, reading, matches)
-    fused.update("a call as it was written" for node in module.graph.nodes if node.target is fused_norm)
+    fused.update("a call as it was written" for node in module.graph.nodes if node in written)
     for inner in _checkpointed(module):
         fuse(inner, fused, left)
     module.recompile()

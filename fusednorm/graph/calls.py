@@ -1,95 +1,70 @@
-"""What runs in place of a match."""
+"""What runs in place of a match. These are functions of plain values, so that a compiler can cache their graph."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from fusednorm import moments
 from fusednorm.graph.grow import is_exposed
 from fusednorm.graph.match import Match
-from fusednorm.kernels.contracts import Activation
-from fusednorm.ops.batch_norm import batch_norm
-from fusednorm.ops.group_norm import group_norm
-from fusednorm.ops.instance_norm import instance_norm
-from fusednorm.ops.row_norm import Extras, modulated, moved_last, row_norm
+from fusednorm.kernels.contracts import RowOperands
+from fusednorm.kernels.layout import order_of
+from fusednorm.ops.calls import RowNormCall
+from fusednorm.ops.row_norm import modulated, moved_last
+from fusednorm.ops.traced import decoded, fused_norm, in_a_graph
 
 
-def _memory_order(like: Tensor) -> tuple[int, ...]:
-    if like.is_contiguous():
-        return ()
-    return tuple(sorted(range(like.dim()), key=lambda d: (like.shape[d] != 1, -like.stride()[d])))
+def fused_rows(options: Any, moved: int | None, scale: Any, scale_offset: float, shift: Any, *operands: Any) -> Any:
+    """The options' shape is only a rank, since sizes may differ between calls. The dimension `moved` goes last."""
+    (op, rank, *others), given = options, RowOperands(*operands)
+    call = RowNormCall(op, given.x.shape[-rank:] if moved is None else (given.x.shape[moved],), *others)
+    if scale is not None or shift is not None:
+        call, given = modulated(call, given, scale, scale_offset, shift)
+    if moved is None:
+        return in_a_graph(call, given)
+    return in_a_graph(call, RowOperands(*(moved_last(tensor, moved, given.x.dim()) for tensor in given))).movedim(
+        -1, moved
+    )
 
 
-def _rows(match: Match) -> Callable[..., Any]:
+def fused_frozen(dtype: torch.dtype, options: Any, x: Tensor, residual: Tensor | None, *by_channel: Any) -> Tensor:
+    flat = (tensor if tensor is None or tensor.dim() == 1 else tensor.flatten() for tensor in by_channel)
+    return in_a_graph(*decoded(options, x.to(dtype), residual, *flat))
+
+
+def _of_rows(match: Match) -> tuple[Any, ...]:
     """The result has the dtype and the layout that the forward gave it. With a residual, the sum follows it."""
-    op, eps, rank, dims, dtype = match.op, match.eps, len(match.dims), match.x.value.dim(), match.last.value.dtype
-    op = op if match.total is None else f"add_{op}"
-    moved = match.dims[0] if match.dims[0] != dims - rank else None
-    order = _memory_order(match.last.value if moved is None else match.last.value.movedim(moved, -1))
-    extras = Extras(*match.activation, True, order, match.total is not None and is_exposed(match.total))
-    weight_offset, scale_offset = (0.0 if term is None else term.offset for term in (match.weight, match.scale))
-
-    def fused_rows(x: Tensor, residual: Any, weight: Any, bias: Any, scale: Any, shift: Any, gate: Any) -> Any:
-        offset = weight_offset
-        if scale is not None or shift is not None:
-            weight, offset, bias = modulated(weight, offset, bias, scale, scale_offset, shift)
-        if moved is not None:
-            x, weight, bias, gate = (moved_last(tensor, moved, dims) for tensor in (x, weight, bias, gate))
-        y, total, _ = row_norm((op, x.shape[-rank:], eps, offset, dtype, extras), x, residual, weight, bias, gate)
-        if residual is not None:
-            return y, total
-        return y if moved is None else y.movedim(-1, moved)
-
-    return fused_rows
-
-
-def channel_norm(op: str, x: Tensor, residual: Tensor | None, activation: Activation, **given: Any) -> Tensor:
-    """torch's BatchNorm, GroupNorm or InstanceNorm with a residual and an activation."""
-    operands = (x, residual, given["weight"], given["bias"])
-    if op == "group_norm":
-        return group_norm((given["num_groups"], given["eps"], *activation), *operands)[0]
-    settings, running = (given["momentum"], given["eps"], *activation), (given["running_mean"], given["running_var"])
-    if op == "instance_norm":
-        return instance_norm((given["use_input_stats"], *settings), *operands, *running)[0]
-    return batch_norm((given["training"], *settings, given.get("ranks")), *operands, *running, given.get("counter"))[0]
-
-
-def _channels(match: Match) -> Callable[..., Tensor]:
-    op, activation, x = match.op, match.activation, match.x.value
-    # Where torch's result is contiguous and the kernel's would not be, a `.view` may follow.
-    is_channels_last = x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()
-    is_transposed = op == "batch_norm" and not (is_channels_last or x.is_contiguous())
-    lays_out = not match.is_own and (op == "group_norm" if x.is_cuda else is_transposed)
-
-    def fused_channels(x: Tensor, residual: Tensor | None, **given: Any) -> Tensor:
-        return channel_norm(op, x.contiguous() if lays_out else x, residual, activation, **given)
-
-    return fused_channels
-
-
-def _frozen(match: Match) -> Callable[..., Tensor]:
-    dtype, options = match.core.value.dtype, (False, 0.0, match.arguments["eps"], *match.activation, None)
-
-    def fused_frozen(x: Tensor, residual: Tensor | None, *by_channel: Tensor) -> Tensor:
-        weight, bias, running_mean, running_var = (t if t.dim() == 1 else t.flatten() for t in by_channel)
-        y, _ = batch_norm(options, x.to(dtype), residual, weight, bias, running_mean, running_var, None)
-        return y
-
-    return fused_frozen
+    rank, result = len(match.dims), match.last.value
+    moved = match.dims[0] if match.dims[0] != result.dim() - rank else None
+    (weight, weight_offset), (scale, scale_offset) = (term or (None, 0.0) for term in (match.weight, match.scale))
+    call = RowNormCall(
+        match.op if match.total is None else f"add_{match.op}",
+        cast(Any, rank),
+        match.eps,
+        result.dtype,
+        weight_offset,
+        *match.activation,
+        broadcasts=True,
+        order=order_of(result if moved is None else result.movedim(moved, -1)),
+        exposes_sum=match.total is not None and is_exposed(match.total),
+        least_length=match.least_length,
+    )
+    return tuple(call), moved, scale, scale_offset, match.shift, match.x, match.residual, weight, match.bias, match.gate
 
 
 def call_for(match: Match) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     """A function, with its arguments and keywords. Nodes stand for tensors."""
     if match.op in ("var", "std"):
         return getattr(moments, match.op), match.core.args, match.core.kwargs
+    if match.call is None:
+        return fused_rows, _of_rows(match), {}
+    call = match.call._replace(activation=match.activation.name, negative_slope=match.activation.negative_slope)
+    arguments = (tuple(call), *match.given._replace(residual=match.residual))
     if match.op == "frozen_batch_norm":
-        by_channel = (match.arguments[name] for name in ("weight", "bias", "running_mean", "running_var"))
-        return _frozen(match), (match.x, match.residual, *by_channel), {}
-    if not match.dims:
-        return _channels(match), (match.x, match.residual), match.arguments
-    weight, scale = (None if term is None else term.node for term in (match.weight, match.scale))
-    return _rows(match), (match.x, match.residual, weight, match.bias, scale, match.shift, match.gate), {}
+        return fused_frozen, (match.core.value.dtype, *arguments), {}
+    return fused_norm, arguments, {}
 
 
 def formula(match: Match) -> str:

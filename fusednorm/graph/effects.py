@@ -9,27 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from fusednorm import compat
-from fusednorm.ops.traced import fused_norm
+from fusednorm.ops.calls import ChannelNormCall
+from fusednorm.ops.traced import decoded, fused_norm
 
-_IN_PLACE = {
-    f"i{name}"
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-        "concat",
-    ]
-} | {"setitem", "delitem"}
+_AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift concat"
+_IN_PLACE = {f"i{name}" for name in _AUGMENTED.split()} | {"setitem", "delitem"}
 # After one of these, a fake tensor no longer shows the shape that it had at an earlier node.
 _RESHAPING = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set detach requires_grad"
 _PURE_PACKAGES = ("torch.functional", "torch.nn.functional", "torch._C", "torch._tensor", "_operator", "math", "einops")
@@ -81,10 +65,11 @@ def written_over(node: fx.Node) -> Any:
 def updated_statistics(node: fx.Node) -> list[Any] | None:
     """Of a norm, which has no other effect; None for any other call. A collective counts as an update."""
     if node.target is fused_norm:
-        name, (training, *options), _, _, _, _, *buffers = cast(Any, node.args)
-        is_collective = name == "batch_norm" and options[-1] is not None
-        updates = [b for b in buffers if b is not None] if training and name != "row_norm" else []
-        return updates or [None] * is_collective
+        call, given = decoded(*cast(Any, node.args))
+        if not (isinstance(call, ChannelNormCall) and call.from_input):
+            return []
+        updates = [buffer for buffer in (given.running_mean, given.running_var, given.batches) if buffer is not None]
+        return updates or [None] * (call.ranks is not None)
     if node.target not in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
         return None
     given = _arguments(node)

@@ -18,11 +18,10 @@ from fusednorm.graph.match import (
     term_of,
     unwidened,
 )
-from fusednorm.graph.nodes import Node, nodes_in
+from fusednorm.graph.nodes import Node
 from fusednorm.kernels.contracts import Activation
 from fusednorm.kernels.layout import has_strides
-
-_UPDATED = ("running_mean", "running_var", "counter")
+from fusednorm.ops.activations import TABLE
 
 
 def activation_of(node: Any) -> tuple[Node, Activation] | None:
@@ -32,15 +31,12 @@ def activation_of(node: Any) -> tuple[Node, Activation] | None:
     name, positional = node.name, {"leaky_relu": ("negative_slope",), "hardtanh": ("min_val", "max_val")}
     options = dict(zip((*positional.get(name or "", ()), "inplace"), node.args[1:], strict=False)) | node.kwargs
     options.pop("inplace", None)
-    if name in ("relu", "relu6", "hardswish", "sigmoid", "silu") and not options:
-        return z, Activation(name)
     if name == "hardtanh" and options == {"min_val": 0, "max_val": 6}:
-        return z, Activation("relu6")
-    if name == "leaky_relu" and is_number(slope := options.pop("negative_slope", 0.01)) and not options:
-        return z, Activation(name, slope)
-    if name == "gelu" and options in ({}, {"approximate": "none"}, {"approximate": "tanh"}):
-        return z, Activation("gelu_tanh" if options.get("approximate") == "tanh" else "gelu")
-    return None
+        name, options = "relu6", {}
+    slope = options.pop("negative_slope", 0.01) if name == "leaky_relu" else 0.0
+    options = {key: value for key, value in options.items() if (key, value) != ("approximate", "none")}
+    found = (ours for ours, entry in TABLE.items() if (entry.function.__name__, entry.options) == (name, options))
+    return next(((z, Activation(ours, slope)) for ours in found if is_number(slope)), None)
 
 
 def _other_operand(user: Node, name: str, own: Node) -> Any:
@@ -158,13 +154,21 @@ def _saves_what_is_overwritten(calls: list[Node], match: Match) -> bool:
     """Backward would then refuse to run, where torch's operators may have saved a copy or nothing."""
     if not match.last.needs_gradient:
         return False
-    saved = match.operands - set(nodes_in([match.arguments.get(name) for name in _UPDATED]))
+    given = match.given
+    saved = match.operands - ({given.running_mean, given.running_var, given.batches} if given else set())
     if match.total is not None:
         saved = saved - {match.x, match.residual} | {match.total}
-    elif match.activation.name is None:
+    elif match.activation.name in (None, "relu"):
         saved -= {match.residual}
     memory = {node.memory for node in saved}
     return any(node.overwrites & memory for node in calls[calls.index(match.last) + 1 :])
+
+
+def _saves_a_residual_that_others_hold(match: Match) -> bool:
+    residual = match.residual
+    if match.dims or residual is None or match.activation.name in (None, "relu") or not match.absorbed:
+        return False
+    return match.last.needs_gradient and (not residual.is_new or is_exposed(residual, replaced_by(match)))
 
 
 def _fault(calls: list[Node], match: Match, earlier: list[Match]) -> str | None:
@@ -177,6 +181,8 @@ def _fault(calls: list[Node], match: Match, earlier: list[Match]) -> str | None:
         return "it widens to float64"
     if _hides_a_gradient(match):
         return "a value inside it leaves the graph, or has a hook"
+    if _saves_a_residual_that_others_hold(match):
+        return "it would save a residual that torch does not, and that the caller could overwrite"
     if _crosses_a_write(calls, match):
         return "an in-place operator, or a change of autocast or grad mode, comes in between"
     return "an operand is overwritten before backward" if _saves_what_is_overwritten(calls, match) else None

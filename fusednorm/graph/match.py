@@ -1,26 +1,22 @@
 """Tells whether a call completes a norm. What is not understood exactly is left to torch."""
 
 import inspect
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeGuard
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import torch
 from torch.nn import functional as F
 
 from fusednorm.graph.nodes import Node, is_constant, nodes_in
-from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
-from fusednorm.ops.traced import fused_norm
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands
+from fusednorm.ops.calls import ChannelNormCall
+from fusednorm.ops.traced import decoded, fused_norm
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
-_RUNNING = ("running_mean", "running_var")
-# What the options, and the operands after the bias, are called.
-_OWN_ARGUMENTS = {
-    "batch_norm": (("training", "momentum", "eps", "activation", "slope", "ranks"), (*_RUNNING, "counter")),
-    "group_norm": (("num_groups", "eps", "activation", "slope"), ()),
-    "instance_norm": (("use_input_stats", "momentum", "eps", "activation", "slope"), _RUNNING),
-}
+_BY_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
 
 class Term(NamedTuple):
@@ -38,11 +34,14 @@ class Match:
     x: Node
     core: Node
     last: Node
-    arguments: dict[str, Any] = field(default_factory=dict)  # of torch's operator, but for the row norms
+    # For the channel norms. Their activation and residual are the match's own.
+    call: ChannelNormCall | None = None
+    given: Any = None  # `ChannelOperands` of nodes
     activation: Activation = NO_ACTIVATION
     # For the row norms: (x̂ * weight + bias) * scale + shift, over `dims`.
     dims: tuple[int, ...] = ()
     eps: float | None = None
+    least_length: float = 0.0
     weight: Term | None = None
     bias: Node | None = None
     scale: Term | None = None
@@ -51,7 +50,6 @@ class Match:
     residual: Node | None = None  # a row norm adds it to x first, and a channel norm to its result
     total: Node | None = None  # the call that made the sum of x and a row norm's residual
     starts_early: bool = False  # at `total`, which is needed before `last`
-    is_own: bool = False  # whether `core` is a call of fusednorm's
     stopped_by: str | None = None  # why a neighbour is not fused
     absorbed: frozenset[Node] = frozenset()  # the calls after `core`
     in_parent: bool = False  # whether any of it, casts aside, was computed outside the module's children
@@ -59,7 +57,7 @@ class Match:
     @property
     def operands(self) -> set[Node]:
         terms = [term.node for term in (self.weight, self.scale) if term is not None]
-        return set(nodes_in([self.x, self.bias, self.shift, self.gate, self.residual, *terms, self.arguments]))
+        return set(nodes_in([self.x, self.bias, self.shift, self.gate, self.residual, *terms, self.call, self.given]))
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -223,7 +221,16 @@ def _operator(node: Node) -> Match | None:
     if not is_float(x) or not (is_number(eps) and eps >= 0 if eps is not None else node.name == "rms_norm"):
         return None
     if node.name not in ("layer_norm", "rms_norm"):
-        return Match(node.name, x, node, node, given)
+        call = ChannelNormCall(
+            node.name,
+            eps,
+            from_input=given.get("training", given.get("use_input_stats", True)),
+            momentum=given.get("momentum", 0.0),
+            groups=given.get("num_groups", 0),
+            contiguous_on_cuda=node.name == "group_norm",
+        )
+        operands = ChannelOperands(cast(Any, x), **{name: given.get(name) for name in _BY_CHANNEL})
+        return Match(node.name, x, node, node, call, operands)
     dims = tuple(range(x.value.dim() - len(given["normalized_shape"]), x.value.dim()))
     weight = None if given["weight"] is None else term_of(given["weight"])
     return Match(
@@ -235,21 +242,44 @@ def _own_call(node: Node) -> Match | None:
     """A converted module's call, which is found as torch's operator would be."""
     if node.function is not fused_norm or not is_float(node):
         return None
-    name, options, x, residual, weight, bias, *others = node.args
-    if name == "row_norm":
-        op, shape, eps, offset, _, (activation, slope, _, order, _) = options
-        if order or not is_constant((eps, offset, slope)):
-            return None
-        dims = tuple(range(x.value.dim() - len(shape), x.value.dim()))
-        match = Match(op, unwidened(x), node, node, dims=dims, eps=eps, bias=bias, gate=others[0], is_own=True)
-        match.weight = None if weight is None else Term(weight, offset)
+    call, given = decoded(*node.args)
+    if isinstance(call, ChannelNormCall):
+        match = Match(call.op, given.x, node, node, call, given, residual=given.residual)
+    elif is_constant((call.eps, call.weight_offset)) and not call.order:
+        dims = tuple(range(given.x.value.dim() - len(call.normalized_shape), given.x.value.dim()))
+        match = Match(
+            call.op, unwidened(given.x), node, node, dims=dims, eps=call.eps, bias=given.bias, gate=given.gate
+        )
+        match.weight = None if given.weight is None else Term(given.weight, call.weight_offset)
     else:
-        settings, tensors = _OWN_ARGUMENTS[name]
-        given = dict(zip((*settings, *tensors), (*options, *others), strict=True), weight=weight, bias=bias)
-        activation, slope = given.pop("activation"), given.pop("slope")
-        match = Match(name, x, node, node, given, residual=residual, is_own=True)
-    match.activation = NO_ACTIVATION if activation is None else Activation(activation, slope)
-    return match if is_number(slope) else None
+        return None
+    match.activation = NO_ACTIVATION if call.activation is None else Activation(call.activation, call.negative_slope)
+    return match if is_number(call.negative_slope) else None
+
+
+def _normalized(node: Node) -> Match | None:
+    """F.normalize(x) * sqrt(width) is an RMSNorm. The weight may come before the number."""
+    for product, number in _either_way(node, "mul"):
+        for unit, weight in [(product, None), *_either_way(product, "mul")] if is_number(number) else ():
+            if not is_float(unit := _unrounded(unit)) or unit.name != "normalize":
+                continue
+            bound = inspect.signature(F.normalize).bind(*unit.args, **unit.kwargs)
+            bound.apply_defaults()
+            x, power, dim, least, out = bound.arguments.values()
+            if not (
+                is_float(x) and is_number(power) and power == 2 and type(dim) is int and out is None and x.value.dim()
+            ):
+                continue
+            match = Match(
+                "rms_norm", unwidened(x), node, node, dims=(dim % x.value.dim(),), eps=0.0, least_length=least
+            )
+            is_scaled = (
+                is_number(least) and least > 0 and math.isclose(number, x.value.shape[dim] ** 0.5, rel_tol=1e-15)
+            )
+            if is_scaled and (weight is None or is_parameter(match, weight)):
+                match.weight = weight and term_of(weight)
+                return match
+    return None
 
 
 def _frozen(node: Node) -> Match | None:
@@ -280,9 +310,10 @@ def _frozen(node: Node) -> Match | None:
                         parts[name].function is None and not parts[name].needs_gradient
                         for name in ("running_mean", "running_var")
                     ):
-                        return Match("frozen_batch_norm", x, node, node, parts | {"eps": eps})
+                        call = ChannelNormCall("batch_norm", eps, from_input=False)
+                        return Match("frozen_batch_norm", x, node, node, call, ChannelOperands(cast(Any, x), **parts))
     return None
 
 
 def norm_ending_at(node: Node) -> Match | None:
-    return _operator(node) or _own_call(node) or _written_out(node) or _frozen(node)
+    return _operator(node) or _own_call(node) or _written_out(node) or _normalized(node) or _frozen(node)

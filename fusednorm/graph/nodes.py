@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
+from fusednorm.ops.activations import TABLE
 
 
 def _named(spellings: dict[str, str]) -> dict[object, str]:
@@ -33,7 +34,6 @@ NAMES = _named(
         "div": "div true_divide __truediv__",
         "number over": "__rtruediv__ __rdiv__",
         "pow": "pow __pow__",
-        "gelu": "gelu",
         "hardtanh": "hardtanh",
         "cast": "to type type_as float double half bfloat16",
         "reshape": "reshape view unsqueeze flatten",
@@ -41,7 +41,7 @@ NAMES = _named(
         "index": "__getitem__",
     }
     | {name: name for name in ("square", "sqrt", "rsqrt", "reciprocal", "mean", "var", "std", "normalize")}
-    | {name: f"{name} {name}_" for name in ("relu", "relu6", "leaky_relu", "hardswish", "sigmoid", "silu")}
+    | {name: f"{name} {name}_" for name in (entry.function.__name__ for entry in TABLE.values())}
 )
 NAMES |= {getattr(F, f"{name}_norm"): f"{name}_norm" for name in ("layer", "rms", "batch", "group", "instance")}
 

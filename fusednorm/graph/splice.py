@@ -7,7 +7,7 @@ from torch import fx
 
 from fusednorm import compat
 from fusednorm.graph.calls import call_for
-from fusednorm.graph.from_fx import Reading
+from fusednorm.graph.from_fx import Reading, fake_of
 from fusednorm.graph.grow import replaced_by
 from fusednorm.graph.match import Match
 from fusednorm.graph.nodes import Node
@@ -20,6 +20,8 @@ def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> None:
     # Every call goes in before any result is replaced, since one match's result may be another's operand.
     results: dict[Node, fx.Node] = {}
     for match in matches:
+        if match.least_length:  # the match holds for this width alone
+            int(fake_of(reading.origins[match.x]).shape[match.dims[0]])
         function, *arguments = call_for(match)
         args, kwargs = compat.map_leaves(
             lambda leaf: reading.origins[leaf] if isinstance(leaf, Node) else leaf, arguments

@@ -6,8 +6,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fusednorm import functional
-from fusednorm.graph.calls import channel_norm
-from fusednorm.kernels.contracts import NO_ACTIVATION
+from fusednorm.kernels.contracts import ChannelOperands
+from fusednorm.ops.calls import ChannelNormCall
+from fusednorm.ops.channel_norm import channel_norm
 
 
 class SwappedOperators(TorchFunctionMode):
@@ -19,11 +20,8 @@ class SwappedOperators(TorchFunctionMode):
         self, input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
         training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
     ) -> Any:  # fmt: skip
-        tensors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
-        settings = {"training": training, "momentum": momentum, "eps": eps}
-        return channel_norm(
-            "batch_norm", input, None, NO_ACTIVATION, **tensors, **settings, ranks=self.ranks if training else None
-        )
+        call = ChannelNormCall("batch_norm", eps, training, momentum, ranks=self.ranks if training else None)
+        return channel_norm(call, ChannelOperands(input, None, weight, bias, running_mean, running_var))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

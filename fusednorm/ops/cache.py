@@ -1,8 +1,7 @@
 """Remembers a plan for each kind of call. Every tensor that reaches a kernel passes through here."""
 
-import inspect
-import os
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,27 +9,41 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
+from fusednorm.kernels.contracts import SIZED_BY_THE_INPUT
 from fusednorm.kernels.layout import picker
 from fusednorm.ops import checks, traced
-from fusednorm.ops.dispatch import VARIABLE, choice
+from fusednorm.ops.dispatch import requested_backend
 
-# For each planner. Bounded, so that ever-changing sizes do not grow memory.
+# These bound what each planner keeps, so that ever-changing sizes do not grow memory.
 SHAPES_KEPT = 512
-# Of one shape: plans for other dtypes, strides, devices and autocast states.
-VARIANTS_KEPT = 16
+VARIANTS_KEPT = 16  # of one shape: for other dtypes, strides, devices and autocast states
 
-Run = Callable[..., Sequence[Any]]
+# A run takes the record of operands.
+Run = Callable[[Any], Any]
+Planner = Callable[[Any, Any], Run]
 
-# os.environ.get of a name that is not set takes a tenth of a small call.
-_environment, _VARIABLE = getattr(os.environ, "_data"), os.environ.encodekey(VARIABLE)  # noqa: B009
+
+@dataclass
+class Resizable:
+    """A run whose plan holds for other leading sizes. `resized` gives None for operands that it does not suit."""
+
+    run: Run
+    resized: Callable[[Any], Run | None]
+
+    def __call__(self, given: Any) -> Any:
+        return self.run(given)
+
+
+def wrapped(run: Run, wrap: Callable[[Run], Run]) -> Run:
+    """`wrap(run)`, for each size that `run` can take."""
+    if not isinstance(run, Resizable):
+        return wrap(run)
+    return Resizable(wrap(run.run), lambda given: (other := run.resized(given)) and wrap(other))
+
+
 _is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _forward_ad_active = compat.forward_ad_active
 _forgetters: list[Callable[[], None]] = []
-
-
-# What picks the operands that are present, and their guard; for each, its place, and the bytes of one element and
-# from its first to past its last; and the run. A named tuple would be slower to unpack.
-Plan = tuple[Callable[..., Sequence[Tensor]], Callable[..., bool], list[tuple[int, int, int]], Run]
 
 
 def forget_plans() -> None:
@@ -38,63 +51,82 @@ def forget_plans() -> None:
         forget()
 
 
-def can_be_kept(tensors: Sequence[Tensor], options: Sequence[object]) -> bool:
+def can_be_kept(tensors: Sequence[Tensor], call: Sequence[object]) -> bool:
     if compat.dispatch_modes() or compat.transforms_active() or compat.is_jit_tracing():
         return False
-    if torch.compiler.is_compiling() or any(isinstance(option, Tensor) for option in options):
+    if torch.compiler.is_compiling() or any(isinstance(option, Tensor) for option in call):
         return False
     return all(isinstance(tensor, Tensor) and compat.with_memory(tensor) is tensor for tensor in tensors)
 
 
-def planned(
-    planner: Callable[..., Run], names: Sequence[str] | None = None, node: str | None = None
-) -> Callable[..., Sequence[Any]]:
-    """From `planner(options, *operands) -> run`, make `call(options, *operands) -> run(*operands)`.
+def _new_table() -> Callable[..., list[Any]]:
+    """It maps a key to a list of plans, which is only ever replaced in one step, so that threads need no lock."""
+    table = lru_cache(SHAPES_KEPT)(lambda *key: [])
+    _forgetters.append(table.cache_clear)
+    return table
 
-    Options are a tuple, and operands are tensors or None, which messages call by `names` or as the planner does.
-    A plan serves later calls with the same options and the same kind of operands. Only what no such test can
-    see is checked again: that each operand still has its memory. With a `node` name, Dynamo keeps a call whole.
+
+def _extents(given: Any) -> list[tuple[int, int, int]]:
+    """For each operand that is present: its place, the bytes of one element, and those from its first to its end."""
+    return [(place, t.itemsize, checks.extent(t)) for place, t in enumerate(given) if t is not None]
+
+
+def planned(planner: Planner, channel_dim: int | None = None, is_a_node: bool = False) -> Callable[[Any, Any], Any]:
+    """From `planner(call, given) -> run`, makes a function of the same arguments that gives `run(given)`.
+
+    A plan serves later calls that are equal and have the same kind of operands. Only what no such test can see is
+    checked again: that each operand still has its memory. If the function `is_a_node`, Dynamo keeps its calls whole.
     """
-    names = names or ["input" if name == "x" else name for name in inspect.signature(planner).parameters][1:]
+    by_shape, by_kind = _new_table(), _new_table()
 
-    @lru_cache(SHAPES_KEPT)
-    def plans_for(*key: Hashable) -> list[Plan]:
-        return []
+    def kin_of(given: Any, kind: Hashable) -> list[Any]:
+        shape = given.x.shape
+        return by_kind(kind, len(shape) > 1 and channel_dim is not None and shape[channel_dim])
 
-    def plan_anew(plans: list[Plan] | None, options: tuple[Any, ...], operands: Sequence[Tensor | None]) -> Run:
-        for name, operand in zip(names, operands, strict=True):
-            checks.has_memory(name, operand)
-        run, present = planner(options, *operands), picker(operands)
-        tensors = present(operands)
-        if plans is not None and can_be_kept(tensors, options) and (matches := compat.guard_for(tensors))(*tensors):
-            extents = [(place, t.itemsize, checks.extent(t)) for place, t in enumerate(operands) if t is not None]
-            # One step, so other threads need no lock.
-            plans[:] = (present, matches, extents, run), *plans[: VARIANTS_KEPT - 1]
+    def plan_anew(call: Any, given: Any, kind: Hashable = None) -> Run:
+        checks.memory(given)
+        run, present = planner(call, given), picker(given)
+        tensors = present(given)
+        # A guard fails where one tensor is given twice.
+        if kind is None or not can_be_kept(tensors, call) or not (accepts := compat.guard_for(tensors))(*tensors):
+            return run
+        if isinstance(run, Resizable):
+            kin = kin_of(given, kind)
+            any_size = present([name in SIZED_BY_THE_INPUT for name in given._fields])
+            kin[:] = (present, compat.guard_for(tensors, any_size), run.resized), *kin[: VARIANTS_KEPT - 1]
+            run = run.run
+        plans = by_shape(given.x.shape, kind)
+        plans[:] = (present, accepts, _extents(given), run), *plans[: VARIANTS_KEPT - 1]
         return run
 
-    def call(options: tuple[Any, ...], *operands: Any) -> Sequence[Any]:
-        if _is_dynamo_compiling():
-            if node is not None and traced.can_be_whole(operands):
-                return traced.as_one_node(node, options, operands)
-            return planner(options, *operands)(*operands)
-        backend = choice.name or _environment.get(_VARIABLE)
-        try:
-            plans = plans_for(
-                operands[0].shape, options, backend, _is_grad_enabled(), _forward_ad_active(), *map(type, operands)
-            )
-        except (AttributeError, TypeError, RuntimeError):  # no tensor, symbolic sizes, or a nested tensor
-            return plan_anew(None, options, operands)(*operands)
-        for present, matches, extents, run in plans:
-            if matches(*present(operands)):
-                for place, itemsize, extent in extents:
-                    tensor = operands[place]
-                    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
-                        break
-                else:
-                    return run(*operands)
-        return plan_anew(plans, options, operands)(*operands)
+    def plan_resized(given: Any, kind: Hashable) -> Any:
+        for present, accepts, resized in kin_of(given, kind):
+            if accepts(*(tensors := present(given))) and (run := resized(given)):
+                return present, compat.guard_for(tensors), _extents(given), run
+        return None
 
-    if node is not None:
-        traced.CALLS[node] = call
-    _forgetters.append(plans_for.cache_clear)
-    return call
+    def function(call: Any, given: Any) -> Any:
+        if _is_dynamo_compiling():
+            if is_a_node and traced.can_be_whole(given):
+                return traced.as_one_node(call, given)
+            return planner(call, given)(given)
+        kind = (call, requested_backend(), _is_grad_enabled(), _forward_ad_active(), *map(type, given))
+        try:
+            plans = by_shape(given.x.shape, kind)
+        except (AttributeError, TypeError, RuntimeError):  # no tensor, symbolic sizes, or a nested tensor
+            return plan_anew(call, given)(given)
+        for present, accepts, extents, run in plans:  # noqa: B007
+            if accepts(*present(given)):
+                break
+        else:
+            if (plan := plan_resized(given, kind)) is None:
+                return plan_anew(call, given, kind)(given)
+            _, _, extents, run = plan
+            plans[:] = plan, *plans[: VARIANTS_KEPT - 1]
+        for place, itemsize, extent in extents:
+            tensor = given[place]
+            if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
+                checks.memory(given)
+        return run(given)
+
+    return function

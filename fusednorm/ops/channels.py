@@ -1,5 +1,6 @@
 """The passes of BatchNorm and GroupNorm, with an optional residual and activation."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,11 @@ from fusednorm.kernels.contracts import (
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
+    Launch,
     Source,
 )
-from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view
-from fusednorm.ops import checks, dispatch, inlined, reference
-from fusednorm.ops.activations import activate
+from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view, strides_in_order
+from fusednorm.ops import checks, dispatch, reference
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.define import (
     Binding,
@@ -34,9 +35,11 @@ from fusednorm.ops.define import (
     gradient_dtypes,
     on_device_of,
     only_wanted,
-    wants_grad,
 )
 from fusednorm.ops.dispatch import Path
+
+# The passes keep state for each channel of each sample, which a plane this small does not pay for.
+SMALL_PLANE = {"cpu": 64, "triton": 2}
 
 
 class ChannelSpec(NamedTuple):
@@ -47,6 +50,7 @@ class ChannelSpec(NamedTuple):
     negative_slope: float
     out_dtype: torch.dtype
     backend: str
+    order: tuple[int, ...]  # of the result's dimensions in memory; with none, it is like the input
     frozen: bool = False  # normalise by the running statistics, and not by the input's
     momentum: float = 0.0
     counts: bool = False  # the kernel adds one to the count of batches
@@ -66,14 +70,11 @@ class Wanted(NamedTuple):
     dbias_dtype: torch.dtype | None
 
 
-def _keeps_layout(x: Tensor) -> bool:
-    """Like torch's, GroupNorm keeps channels_last and makes any other order contiguous."""
-    return x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()
-
-
-def new_like_input(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
-    """Dense, in the order of x."""
-    if groups and not _keeps_layout(x):
+def new_like_input(x: Tensor, spec: ChannelSpec, dtype: torch.dtype) -> Tensor:
+    """It is dense. A compiler may hand over x in another order than the plan saw, which is then kept if it can be."""
+    if spec.order and has_strides(x, strides := strides_in_order(x.shape, spec.order)):
+        return x.new_empty_strided(x.shape, strides, dtype=dtype)
+    if spec.groups and not (x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()):
         return x.new_empty(x.shape, dtype=dtype)
     return torch.empty_like(x, dtype=dtype)
 
@@ -99,15 +100,30 @@ def allocate_forward(given: ChannelOperands, spec: ChannelSpec) -> ChannelResult
     check_forward(spec.op, given)
     x = given.x
     return ChannelResults(
-        y=new_like_input(x, spec.groups, spec.out_dtype),
+        y=new_like_input(x, spec, spec.out_dtype),
         stats=x.new_empty(stats_shape(x, spec.groups), dtype=accumulator(x.dtype)),
     )
 
 
+def _binding(
+    primitive: Callable[..., Launch], given: Any, results: Any, spec: ChannelSpec, strides: Strides
+) -> Binding:
+    norm, channels = norm_of(given.x, strides, spec), given.x.shape[1]
+
+    def resize(shape: tuple[int, ...], strides: Strides, *examples: Any) -> tuple[Launch, tuple[int, int]] | None:
+        view, plane = norm_view(shape, strides, spec.groups), math.prod(shape[2:])
+        # The layout of a single pixel is ambiguous, and GroupNorm of small planes has other plans.
+        is_special = (len(shape) > 2 and plane == 1) or (spec.groups and plane <= SMALL_PLANE[spec.backend])
+        if shape[1] != channels or view.outer * view.inner < 2 or is_special:
+            return None
+        return primitive(ChannelNorm(view, *norm[1:]), *examples), (STATE_PLANES, view.statistics)
+
+    needed = dict.fromkeys(("x", "residual", "dy"), strides)
+    return Binding(primitive(norm, given, results), needed, resize if channels > 1 else None)
+
+
 def _bind_forward(given: ChannelOperands, results: ChannelResults, spec: ChannelSpec) -> Binding:
-    strides = results.y.stride()
-    launch = kernels.load(spec.backend).channels_forward(norm_of(given.x, strides, spec), given, results)
-    return Binding(launch, {"x": strides, "residual": strides})
+    return _binding(kernels.load(spec.backend).channels_forward, given, results, spec, results.y.stride())
 
 
 def check_backward(given: ChannelBackwardOperands, spec: ChannelSpec) -> None:
@@ -123,7 +139,7 @@ def allocate_backward(given: ChannelBackwardOperands, spec: ChannelSpec, wanted:
     x = given.x
 
     def like_input(dtype: torch.dtype | None) -> Tensor | None:
-        return None if dtype is None else new_like_input(x, spec.groups, dtype)
+        return None if dtype is None else new_like_input(x, spec, dtype)
 
     def by_channel(dtype: torch.dtype | None) -> Tensor | None:
         return None if dtype is None else x.new_empty(x.shape[1], dtype=dtype)
@@ -140,15 +156,14 @@ def _bind_backward(
     given: ChannelBackwardOperands, gradients: ChannelGradients, spec: ChannelSpec, wanted: Wanted
 ) -> Binding:
     x = given.x
-    strides = (new_like_input(x, spec.groups, x.dtype) if gradients.dx is None else gradients.dx).stride()
-    launch = kernels.load(spec.backend).channels_backward(norm_of(x, strides, spec), given, gradients)
-    return Binding(launch, {"x": strides, "residual": strides, "dy": strides})
+    strides = (new_like_input(x, spec, x.dtype) if gradients.dx is None else gradients.dx).stride()
+    return _binding(kernels.load(spec.backend).channels_backward, given, gradients, spec, strides)
 
 
 # Without this tag Inductor restores eager's strides, which puts a transpose on each side of the op.
 ANY_LAYOUT = [torch.Tag.flexible_layout]
-_FORWARD = Pass(
-    "channel_norm", ChannelOperands, ChannelResults, [ChannelSpec], allocate_forward, _bind_forward, ANY_LAYOUT
+FORWARD = Pass(
+    "channel_norm", ChannelOperands, ChannelResults, [ChannelSpec], allocate_forward, _bind_forward, ANY_LAYOUT, 1
 )
 _BACKWARD = Pass(
     "channel_norm_backward",
@@ -158,20 +173,28 @@ _BACKWARD = Pass(
     allocate_backward,
     _bind_backward,
     ANY_LAYOUT,
+    channel_dim=1,
 )
 
 
-def _plan_rebuild(options: tuple[ChannelSpec], x: Tensor, weight: Any, bias: Any, stats: Tensor) -> Run:
-    """By the saved statistics, so that nothing is measured, updated or exchanged again."""
-    (spec,) = options
-    example = new_like_input(x, spec.groups, spec.out_dtype)
-    norm, new = norm_of(x, example.stride(), spec)._replace(source=Source.STATS), compat.allocator_like(example)
-    given, results = ChannelOperands(x, None, weight, bias), ChannelResults(example, stats)
-    launch = kernels.load(spec.backend).channels_forward(norm, given, results)
+class _Rebuilt(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    stats: Tensor
 
-    def run(x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor) -> Sequence[Tensor | None]:
-        launch(x, None, weight, bias, None, None, None, y := new(), stats)
-        return (y,)
+
+def _plan_rebuild(spec: ChannelSpec, given: _Rebuilt) -> Run:
+    """It uses the saved statistics, so that nothing is measured, updated or exchanged again."""
+    x, weight, bias, stats = given
+    example = new_like_input(x, spec, spec.out_dtype)
+    norm, new = norm_of(x, example.stride(), spec)._replace(source=Source.STATS), compat.allocator_like(example)
+    operands, results = ChannelOperands(x, None, weight, bias), ChannelResults(example, stats)
+    launch = kernels.load(spec.backend).channels_forward(norm, operands, results)
+
+    def run(given: _Rebuilt) -> Tensor:
+        launch(*ChannelOperands(given.x, None, given.weight, given.bias), y := new(), given.stats)
+        return y
 
     return on_device_of(x, run)
 
@@ -179,16 +202,22 @@ def _plan_rebuild(options: tuple[ChannelSpec], x: Tensor, weight: Any, bias: Any
 _rebuilt = planned(_plan_rebuild)
 
 
+def saved_for_the_residual(residual: Tensor | None, spec: ChannelSpec) -> str | None:
+    """Only an activation's slope depends on it. As in torch, a ReLU saves its result, which the next layer keeps."""
+    if residual is None or spec.activation is None:
+        return None
+    return "y" if spec.activation == "relu" else "residual"
+
+
 def saving_of(given: ChannelOperands, spec: ChannelSpec) -> Saving:
     wanted = Wanted(*gradient_dtypes((given.x, given.residual, given.weight, given.bias)))
     spec = spec._replace(momentum=0.0, counts=False)  # so that a schedule for the momentum makes no new backward plans
-    # Only an activation's slope depends on the residual and the bias.
-    residual, bias = (None, None) if spec.activation is None else ("residual", "bias")
-    saving = Saving(("x", residual, "weight", bias, "stats"), (spec, wanted))
+    bias = None if spec.activation is None else "bias"
+    saving = Saving(("x", saved_for_the_residual(given.residual, spec), "weight", bias, "stats"), (spec, wanted))
     if given.residual is not None:  # which may itself be rebuilt, and so on down the whole model
         return saving
     return saving._replace(
-        rebuild=lambda *sources: _rebuilt((spec,), *sources)[0], rebuilt_from=("x", "weight", "bias", "stats")
+        rebuild=lambda *sources: _rebuilt(spec, _Rebuilt(*sources)), rebuilt_from=("x", "weight", "bias", "stats")
     )
 
 
@@ -196,34 +225,26 @@ def plan_gradients(wanted: Wanted, activation: str | None, on_kernels: Callable[
     """With no activation, the residual's gradient is dy itself, and no kernel need write it."""
     if activation is not None or wanted.dresidual_dtype is None:
         return on_kernels(wanted)
-    others = Wanted(wanted.dx_dtype, None, wanted.dweight_dtype, wanted.dbias_dtype)
+    others = wanted._replace(dresidual_dtype=None)
     run = on_kernels(others) if any(dtype is not None for dtype in others) else None
 
-    def passing_dy_to_the_residual(*operands: Tensor | None) -> Sequence[Tensor | None]:
-        *_, dy = operands
-        dx, _, dweight, dbias = (None, None, None, None) if run is None else run(*operands)
-        return dx, dy, dweight, dbias
+    def passing_dy_to_the_residual(given: ChannelBackwardOperands) -> Sequence[Tensor | None]:
+        dx, _, dweight, dbias = (None, None, None, None) if run is None else run(given)
+        return dx, given.dy, dweight, dbias
 
     return passing_dy_to_the_residual
 
 
-def _plan_backward(
-    options: tuple[ChannelSpec, Wanted],
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor | None,
-) -> Run:  # fmt: skip
+def _plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOperands) -> Run:
     spec, wanted = options
-    if dy is None:
-        return lambda *_: (None, None, None, None)
-    given = ChannelBackwardOperands(x, residual, weight, bias, stats, dy)
-    path = dispatch.route_backward(spec.op, spec.backend, *given).path
+    if given.dy is None:
+        return lambda _: (None, None, None, None)
+    path = dispatch.route_backward(spec.op, spec.backend, given).path
 
-    def differentiably(*operands: Tensor) -> Sequence[Tensor | None]:
-        x, residual, weight, bias, stats, dy = operands
-        frozen = (stats[HI], stats[M2]) if spec.frozen else None
-        standardized = reference.standardize_channels(x, spec.groups, spec.eps, frozen)
-        return only_wanted(
-            wanted, reference.channel_norm_backward(standardized, residual, weight, bias, spec.applied, dy)
-        )
+    def differentiably(given: ChannelBackwardOperands) -> Sequence[Tensor | None]:
+        frozen = (given.stats[HI], given.stats[M2]) if spec.frozen else None
+        standardized = reference.standardize_channels(given.x, spec.groups, spec.eps, frozen)
+        return only_wanted(wanted, reference.channel_norm_backward(standardized, given, spec.applied))
 
     if path is Path.REFERENCE:
         check_backward(given, spec)
@@ -231,33 +252,11 @@ def _plan_backward(
     return plan_gradients(wanted, spec.activation, lambda some: _BACKWARD.plan(path, given, spec, some))
 
 
-OPERATION = Operation("FusedChannelNorm", _FORWARD, saving_of, planned(_plan_backward), differentiable=4)
-
-
-def in_plain_torch(path: Path, spec: ChannelSpec, given: ChannelOperands) -> tuple[Tensor, reference.Moments]:
-    """The result, by the inlined or the reference maths, and the statistics that it used."""
-    x, residual, weight, bias, running_mean, running_var, _ = given
-    if spec.groups and not _keeps_layout(x):
-        x = x.contiguous()
-    if path is Path.INLINED and not spec.frozen:
-        z, moments = inlined.channel_affine(x, weight, bias, spec.groups, spec.eps)
-        z = reference.channel_affine(z, None, None, residual)
-    else:
-        frozen: Any = (running_mean, running_var) if spec.frozen else None
-        xhat, _, moments = reference.standardize_channels(x, spec.groups, spec.eps, frozen)
-        z = reference.channel_affine(xhat, weight, bias, residual)
-    return activate(z, spec.applied).to(spec.out_dtype), moments
-
-
-def gains_from_a_copy(path: Path, given: ChannelOperands, groups: int) -> bool:
-    """Whether both passes would copy x, where one copy ahead of them would do."""
-    x = given.x
-    if path is not Path.KERNELS or x.is_contiguous() or not wants_grad(*given):
-        return False
-    return not has_strides(x, new_like_input(x, groups, x.dtype).stride())
+OPERATION = Operation(
+    "FusedChannelNorm", FORWARD, saving_of, planned(_plan_backward, channel_dim=1), ChannelBackwardOperands, 4
+)
 
 
 def moments_in(stats: Tensor) -> reference.Moments:
-    return reference.Moments(
-        stats[HI] + stats[LO], stats[M2] / stats[COUNT] / stats[SCALE] / stats[SCALE], stats[COUNT]
-    )
+    variance = stats[M2] / stats[COUNT] / stats[SCALE] / stats[SCALE]
+    return reference.Moments(stats[HI] + stats[LO], variance, stats[COUNT])

@@ -13,6 +13,7 @@ from fusednorm.kernels.contracts import ACTIVATIONS, Activation
 from fusednorm.kernels.layout import accumulator
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PUBLIC_NAMES = {"x": "input", "batches": "num_batches_tracked"}
 _NUMBERS = (float, int, Real, torch.SymFloat, torch.SymInt)
 
 
@@ -26,13 +27,12 @@ def is_integer(op: str, name: str, value: object) -> None:
         raise TypeError(f"{op}: {name} must be an int, not {type(value).__name__}")
 
 
-def tensors(op: str, x: Tensor, **optional: Tensor | None) -> None:
-    """What holds on every path."""
-    is_tensor(op, "input", x)
-    for name, value in optional.items():
-        if value is not None:
+def tensors(op: str, **operands: Tensor | None) -> None:
+    """What holds on every path. All but `x` may be None."""
+    for field, value in operands.items():
+        name = _PUBLIC_NAMES.get(field, field)
+        if value is not None or field == "x":
             is_tensor(op, name, value)
-    for name, value in {"input": x, **optional}.items():
         if value is not None and value.is_quantized:
             raise NotImplementedError(
                 f"{op}: {name} is quantised. Call fusednorm.revert(model) before quantising, so that torch "
@@ -47,17 +47,19 @@ def extent(tensor: Tensor) -> int:
     return (1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))) * tensor.itemsize
 
 
-def has_memory(name: str, value: object) -> None:
+def memory(given: Any) -> None:
     """Sharding and offloading libraries shrink a tensor's storage, and leave its shape."""
-    if not isinstance(value, Tensor) or compat.is_jit_tracing():  # which would record the sizes read here
+    if compat.is_jit_tracing():  # which would record the sizes read here
         return
-    if (tensor := compat.with_memory(value)) is not None and tensor.numel():
-        held, needed = tensor.untyped_storage().nbytes(), tensor.storage_offset() * tensor.itemsize + extent(tensor)
-        if held < needed:
-            raise RuntimeError(
-                f"fusednorm: {name} needs {needed} bytes, but its storage holds {held}. It was probably released by "
-                "sharding or offloading, which must restore it before the norm's forward and backward"
-            )
+    for name, value in zip(given._fields, given, strict=True):
+        if isinstance(value, Tensor) and (tensor := compat.with_memory(value)) is not None and tensor.numel():
+            held, needed = tensor.untyped_storage().nbytes(), tensor.storage_offset() * tensor.itemsize + extent(tensor)
+            if held < needed:
+                raise RuntimeError(
+                    f"fusednorm: {_PUBLIC_NAMES.get(name, name)} needs {needed} bytes, but its storage holds {held}. "
+                    "It was probably released by sharding or offloading, which must restore it before the norm's "
+                    "forward and backward"
+                )
 
 
 def saved(op: str, x: Tensor, shape: Sequence[int], stats: Tensor | None, stats_shape: tuple[int, ...]) -> None:

@@ -6,6 +6,7 @@ An `Operation` joins a forward pass to its backward, as an autograd Function and
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from types import NoneType
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.compat import is_profiling
-from fusednorm.kernels.contracts import Launch
-from fusednorm.kernels.layout import Strides, has_strides
-from fusednorm.ops.cache import Run, planned
+from fusednorm.kernels.contracts import LIKE_THE_INPUT, SIZED_BY_THE_INPUT, Launch
+from fusednorm.kernels.layout import Strides, has_strides, order_of, strides_in_order
+from fusednorm.ops.cache import Resizable, Run, planned, wrapped
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.outputs import Output, open_outputs
 
@@ -36,6 +37,9 @@ _SCHEMA_TYPES: dict[object, str] = {
 class Binding(NamedTuple):
     launch: Launch  # takes the operands, and then the results
     strides: Mapping[str, Strides]  # that it needs of these operands; the others must be contiguous
+    # From another shape and its strides, and examples of the operands and results, it makes a launch and the shape
+    # of the statistics. It gives None for a shape that needs another plan.
+    resize: Callable[[Any, Strides, Any, Any], tuple[Launch, tuple[int, int]] | None] | None = None
 
 
 def gradient_dtypes(operands: Sequence[Tensor | None]) -> list[torch.dtype | None]:
@@ -64,7 +68,26 @@ def _copier(tensor: Tensor | None, strides: Strides | None) -> Callable[[Tensor]
 
 
 def _copying(run: Run, copiers: Sequence[Callable[[Tensor], Tensor] | None]) -> Run:
-    return lambda *operands: run(*[t if copy is None else copy(t) for t, copy in zip(operands, copiers, strict=True)])
+    if not any(copiers):
+        return run
+    return lambda given: run([t if copy is None else copy(t) for t, copy in zip(given, copiers, strict=True)])
+
+
+def _launching(launch: Launch, allocators: Sequence[Callable[[], Tensor | None]], label: str) -> Run:
+    def run(given: Any) -> Sequence[Tensor | None]:
+        results = [*map(operator.call, allocators)]
+        if is_profiling():
+            with compat.profiler_range(label):
+                launch(*given, *results)
+        else:
+            launch(*given, *results)
+        return results
+
+    return run
+
+
+def _without_values(record: Any) -> Any:
+    return record._make([None if tensor is None else tensor.new_empty(0) for tensor in record])
 
 
 def on_device_of(x: Tensor, run: Run) -> Run:
@@ -72,11 +95,11 @@ def on_device_of(x: Tensor, run: Run) -> Run:
         return run
     index = x.get_device()
 
-    def run_there(*operands: Tensor | None) -> Sequence[Tensor | None]:
+    def run_there(given: Any) -> Any:
         if torch.cuda.current_device() == index:
-            return run(*operands)
+            return run(given)
         with torch.cuda.device(index):
-            return run(*operands)
+            return run(given)
 
     return run_there
 
@@ -97,9 +120,10 @@ class Pass:
         operands: Any,
         results: Any,
         options: Sequence[Any],
-        allocate: Callable[..., Sequence[Tensor | None]],
+        allocate: Callable[..., Any],
         bind: Callable[..., Binding],
         tags: Sequence[torch.Tag] = (),
+        channel_dim: int | None = None,
     ) -> None:
         self.operands, self.results, self.options = operands, results, options
         self.allocate, self.bind = allocate, bind
@@ -108,14 +132,14 @@ class Pass:
         arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields)
         schema = f"({arguments}) -> ({', '.join(['Tensor'] * len(results._fields))})"
         # Plans are made inside the op, where sizes are no longer symbolic.
-        call = planned(lambda options, *tensors: self._eager(operands(*tensors), *options), operands._fields)
+        call = planned(lambda options, given: self._eager(given, *options), channel_dim)
 
         def as_returned(tensors: Sequence[Tensor | None]) -> Any:
             return tuple(tensors) if len(tensors) > 1 else tensors[0]
 
         def real(*arguments: Any) -> Any:
             given, options = self.parse(arguments)
-            return as_returned(call(options, *given))
+            return as_returned(call(options, given))
 
         def fake(*arguments: Any) -> Any:
             given, options = self.parse(arguments)
@@ -131,35 +155,50 @@ class Pass:
         return given, tuple(options)
 
     def plan(self, path: Path, given: Any, *options: Any) -> Run:
-        """A run takes the operands and returns the results."""
+        """Its run returns all the results."""
         if path is Path.KERNELS:
             return self._eager(given, *options)
 
-        def through_op(*operands: Tensor | None) -> Sequence[Tensor | None]:
-            results = self.op(*operands, *[value for record in options for value in record])
+        def through_op(given: Any) -> Sequence[Tensor | None]:
+            results = self.op(*given, *[value for record in options for value in record])
             return (results,) if isinstance(results, Tensor) else results
 
         return through_op
 
     def _eager(self, given: Any, spec: Any, *options: Any) -> Run:
-        examples = self.allocate(given, spec, *options)
-        launch, strides = self.bind(given, examples, spec, *options)
-        allocators, label = (
-            [type(None) if example is None else compat.allocator_like(example) for example in examples],
-            f"fusednorm::{spec.op}{self.suffix}",
-        )
-
-        def launched(*operands: Tensor | None) -> Sequence[Tensor | None]:
-            results = [*map(operator.call, allocators)]
-            if is_profiling():
-                with compat.profiler_range(label):
-                    launch(*operands, *results)
-            else:
-                launch(*operands, *results)
-            return results
-
+        results = self.allocate(given, spec, *options)
+        launch, strides, resize = self.bind(given, results, spec, *options)
+        allocators = [NoneType if result is None else compat.allocator_like(result) for result in results]
         copiers = [_copier(tensor, strides.get(name)) for name, tensor in zip(given._fields, given, strict=True)]
-        return on_device_of(given.x, _copying(launched, copiers) if any(copiers) else launched)
+        label = f"fusednorm::{spec.op}{self.suffix}"
+        run = on_device_of(given.x, _copying(_launching(launch, allocators, label), copiers))
+        order = order_of(given.x)
+        if resize is None or strides["x"] != given.x.stride() or strides["x"] != strides_in_order(given.x.shape, order):
+            return run
+        examples, new = (_without_values(given), _without_values(results)), compat.empty_strided(given.x.device)
+        others = [i for i, name in enumerate(given._fields) if name in LIKE_THE_INPUT - {"x"} and given[i] is not None]
+        fields = zip(results._fields, results, strict=True)
+        sized = [
+            (i, name, t.dtype) for i, (name, t) in enumerate(fields) if name in SIZED_BY_THE_INPUT and t is not None
+        ]
+
+        def resized(given: Any) -> Run | None:
+            shape, strides = tuple(given.x.shape), given.x.stride()
+            if strides != strides_in_order(shape, order) or not (found := resize(shape, strides, *examples)):
+                return None
+            (launch, stats_shape), own_allocators, own_copiers = found, allocators.copy(), copiers.copy()
+            if self.suffix and not (given.stats.shape == stats_shape and given.stats.is_contiguous()):
+                return None
+            for place in others:
+                if given[place].shape != shape:
+                    return None
+                own_copiers[place] = _copier(given[place], strides)
+            for place, name, dtype in sized:
+                layout = (stats_shape, (stats_shape[1], 1)) if name == "stats" else (shape, strides)
+                own_allocators[place] = partial(new, layout[0], layout[1], dtype)
+            return on_device_of(given.x, _copying(_launching(launch, own_allocators, label), own_copiers))
+
+        return Resizable(run, resized)
 
 
 class Saving(NamedTuple):
@@ -167,6 +206,7 @@ class Saving(NamedTuple):
 
     tensors: tuple[str | None, ...]  # operands and results by name, in backward's order; None leaves one out
     options: tuple[Any, ...]
+    returned: int = 1  # how many of the results the caller gets
     constant: str | None = None  # a result that depends on no operand that needs a gradient
     # What makes the first result again; from the input, the weight, the bias and one more tensor, by name.
     rebuild: Callable[..., Tensor] | None = None
@@ -176,16 +216,17 @@ class Saving(NamedTuple):
 class _Recipe(NamedTuple):
     pick_saved: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
     options: tuple[Any, ...]
+    pick_results: Callable[[Sequence[Tensor | None]], Any]
     constant: int | None
     rebuild: Callable[..., Tensor] | None
     pick_sources: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]] | None
 
 
 class Operation:
-    """A forward pass whose last result, `stats`, is for its backward alone.
+    """A forward pass whose last result, `stats`, is for its backward alone. Its runs return the other results.
 
-    `saving(given, spec)` says what to keep. `backward(options, *saved, *gradients)` returns the gradients of the
-    leading `differentiable` operands.
+    `saving(given, spec)` says what to keep. `backward(options, saved)` takes that and the results' gradients in the
+    record `saved_as`, and returns the gradients of the leading `differentiable` operands.
     """
 
     def __init__(
@@ -193,54 +234,71 @@ class Operation:
         name: str,
         forward: Pass,
         saving: Callable[..., Saving],
-        backward: Callable[..., Sequence[Tensor | None]],
+        backward: Callable[[Any, Any], Sequence[Tensor | None]],
+        saved_as: Any,
         differentiable: int,
     ) -> None:
-        self.forward, self.saving = forward, saving
+        self.forward, self.saving, self.differentiable = forward, saving, differentiable
         self.places = {field: i for i, field in enumerate((*forward.operands._fields, *forward.results._fields, None))}
-        rest = (None,) * (len(forward.operands._fields) - differentiable)
-        rest_of_op = rest + (None,) * sum(len(record._fields) for record in forward.options)
+        constants = (None,) * (sum(len(r._fields) for r in (forward.operands, *forward.options)) - differentiable)
 
-        def eager_forward(ctx: Any, run: Run, recipe: _Recipe, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
-            results = run(*operands)
-            _save(ctx, recipe, (*operands, *results, None))
+        def eager_forward(ctx: Any, plan: tuple[Run, _Recipe, Any], *_: Tensor | None) -> Any:
+            run, recipe, given = plan
+            results = run(given)
+            _save(ctx, recipe, (*given, *results, None))
             if (outputs := open_outputs()) is not None and recipe.rebuild is not None and recipe.pick_sources:
                 y: Any = results[0]
-                outputs.add(ctx, y, Output(y, recipe.rebuild, recipe.pick_sources((*operands, *results))))
-            return *results[:-1], None
+                outputs.add(ctx, y, Output(y, recipe.rebuild, recipe.pick_sources((*given, *results))))
+            return recipe.pick_results(results)
 
         def eager_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            return None, None, *backward(ctx.options, *ctx.saved_tensors, *gradients[:-1]), *rest
+            return None, *backward(ctx.options, saved_as(*_saved_tensors(ctx), *gradients))
 
         def op_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
             given, (spec,) = forward.parse(inputs)
             _save(ctx, self.recipe(given, spec), (*given, *output, None), output[-1])
 
         def op_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            return *backward(ctx.options, *ctx.saved_tensors, *gradients[:-1]), *rest_of_op
+            return *backward(ctx.options, saved_as(*_saved_tensors(ctx), *gradients[:-1])), *constants
 
         members = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
         self.apply = compat.direct_apply(type(name, (torch.autograd.Function,), members))
         forward.op.register_autograd(op_backward, setup_context=op_context)
 
     def recipe(self, given: Any, spec: Any) -> _Recipe:
-        names, options, constant, rebuild, sources = self.saving(given, spec)
+        names, options, returned, constant, rebuild, sources = self.saving(given, spec)
         pick_saved = operator.itemgetter(*[self.places[name] for name in names])
         pick_sources = None if sources is None else operator.itemgetter(*[self.places[name] for name in sources])
-        return _Recipe(pick_saved, options, None if constant is None else self.places[constant], rebuild, pick_sources)
+        place = None if constant is None else self.places[constant]
+        return _Recipe(pick_saved, options, operator.itemgetter(*range(returned)), place, rebuild, pick_sources)
 
     def plan(self, path: Path, given: Any, spec: Any) -> Run:
-        run = self.forward.plan(path, given, spec)
+        forward, count = self.forward.plan(path, given, spec), self.differentiable
         if path is Path.KERNELS and wants_grad(*given):
-            return partial(self.apply, run, self.recipe(given, spec))
-        return run
+            apply, recipe = self.apply, self.recipe(given, spec)
+            return wrapped(forward, lambda run: lambda given: apply((run, recipe, given), *given[:count]))
+        if self.saving(given, spec).returned == 1:
+            return wrapped(forward, lambda run: lambda given: run(given)[0])
+        return wrapped(forward, lambda run: lambda given: tuple(run(given)[:-1]))
 
 
 def _save(ctx: Any, recipe: _Recipe, tensors: Sequence[Tensor | None], *constants: Tensor | None) -> None:
-    pick_saved, ctx.options, constant, _, _ = recipe
-    ctx.save_for_backward(*pick_saved(tensors))
+    ctx.options = recipe.options
+    ctx.save_for_backward(*recipe.pick_saved(tensors))
     ctx.set_materialize_grads(False)
-    if constant is not None:
-        constants += (tensors[constant],)
+    if recipe.constant is not None:
+        constants += (tensors[recipe.constant],)
     if constants:
         ctx.mark_non_differentiable(*[tensor for tensor in constants if tensor is not None])
+
+
+def _saved_tensors(ctx: Any) -> Sequence[Tensor | None]:
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        raise RuntimeError(
+            f"fusednorm's {ctx.options[0].op} reads its operands in backward, where a norm written by hand may keep a "
+            f"copy. Change them out of place, or leave this norm to torch with convert(model, exclude=...): {error}"
+        ) from None

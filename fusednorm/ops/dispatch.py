@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import cache
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from fusednorm import compat, kernels
+from fusednorm.ops import checks
 
 BackendName = Literal["auto", "triton", "cpu", "reference", "torch"]
 BACKENDS = get_args(BackendName)
@@ -186,14 +187,15 @@ def _logged(op: str, x: Tensor, chosen: Route) -> Route:
 
 
 def route(
-    op: str, x: Tensor, *others: Tensor | None,
+    op: str, given: Any,
     collective: bool = False, takes_complex: bool = False, pointwise: bool = False, bare: bool = False,
 ) -> Route:  # fmt: skip
     """In a `collective` call, a rank whose input is empty must still do what the other ranks do.
 
     A `pointwise` one takes no statistics. A `bare` one is a BatchNorm with no activation or residual of its own.
     """
-    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    checks.tensors(op, **given._asdict())
+    x, tensors = given.x, [tensor for tensor in given if tensor is not None]
     chosen = _forward_route(x, tensors, collective, takes_complex)
     if chosen.path is Path.CUSTOM_OP and choice.in_graph and type(x) in compat.TRACED_TENSORS and not collective:
         reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x, bare)
@@ -201,9 +203,9 @@ def route(
     return _logged(op, x, chosen)
 
 
-def route_backward(op: str, backend: str, x: Tensor, *others: Tensor | None) -> Route:
+def route_backward(op: str, backend: str, given: Any) -> Route:
     """The back end is that of forward."""
-    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    x, tensors = given.x, [tensor for tensor in given if tensor is not None]
     if torch.is_grad_enabled():
         chosen = Route(Path.REFERENCE, backend, "the gradients must themselves be differentiable")
     elif foreign := _foreign(tensors):

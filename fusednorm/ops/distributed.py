@@ -4,7 +4,7 @@ A process group goes by its name, `ranks`, since custom ops cannot take the obje
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusednorm import compat
+from fusednorm.kernels.contracts import RowOperands
 
 
 def ranks_to_sync(group: Any) -> str | None:
@@ -55,19 +56,17 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def on_local_rows(
-    norm: Callable[..., Sequence[Any]], rank: int, x: Any, residual: Any, weight: Any, bias: Any
-) -> tuple[Tensor, Tensor]:
-    """Run a row norm over the last `rank` dimensions; shards of the others stay where they are."""
+def on_local_rows(norm: Callable[[RowOperands], Any], rank: int, given: Any) -> Any:
+    """Runs a row norm over the last `rank` dimensions. Shards of the others stay where they are."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    mesh = x.device_mesh
+    x, mesh = given.x, given.x.device_mesh
     keeps = [hasattr(placement, "dim") and placement.dim % x.dim() < x.dim() - rank for placement in x.placements]
     placements = [placement if keep else Replicate() for placement, keep in zip(x.placements, keeps, strict=True)]
     # A rank sees only its own rows, so its parameter gradients are partial sums.
     partial = [Partial() if keep else Replicate() for keep in keeps]
 
-    def local(tensor: Any, wanted: list[Any], gradient: list[Any]) -> Tensor | None:
+    def local(tensor: Any, wanted: list[Any], gradient: list[Any]) -> Any:
         if tensor is None:
             return None
         if list(tensor.placements) != wanted:
@@ -75,15 +74,15 @@ def on_local_rows(
         return compat.awaited(tensor.to_local(grad_placements=gradient))
 
     whole = [Replicate()] * mesh.ndim
-    y, total, _ = norm(
-        local(x, placements, placements),
-        local(residual, placements, placements),
-        local(weight, whole, partial),
-        local(bias, whole, partial),
+    shards = RowOperands(
+        x=local(x, placements, placements),
+        residual=local(given.residual, placements, placements),
+        weight=local(given.weight, whole, partial),
+        bias=local(given.bias, whole, partial),
     )
     stride = torch.empty(x.shape, device="meta").stride()
 
     def spread(shard: Tensor) -> Tensor:
         return DTensor.from_local(shard, mesh, placements, shape=x.shape, stride=stride)
 
-    return spread(y), x if residual is None else spread(total)
+    return spread(norm(shards)) if given.residual is None else tuple(map(spread, norm(shards)))

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from fusednorm.kernels.contracts import SHORT_REDUCTION, STATE_PLANES, MomentGra
 from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_strides, memory_order, reduction_view
 from fusednorm.ops import checks, dispatch, pieces, reference
 from fusednorm.ops.cache import Run, planned
+from fusednorm.ops.calls import MomentsCall
 from fusednorm.ops.define import Binding, Operation, Pass, Saving
 from fusednorm.ops.dispatch import Path
 
@@ -139,110 +140,78 @@ _FORWARD = Pass("moments", Operands, Results, [MomentSpec], _allocate_forward, _
 _BACKWARD = Pass("moments_backward", BackwardOperands, Gradients, [MomentSpec], _allocate_backward, _bind_backward)
 
 
-def _plan_backward(
-    options: tuple[MomentSpec], x: Tensor, stats: Tensor | None, dspread: Tensor | None, dmean: Tensor | None
-) -> Run:
-    (spec,), given = options, BackwardOperands(x, stats, dspread, dmean)
-    if dspread is None and dmean is None:
-        return lambda *_: (None,)
-    path = dispatch.route_backward(spec.op, spec.backend, *given).path
+def _plan_backward(options: tuple[MomentSpec], given: BackwardOperands) -> Run:
+    (spec,) = options
+    if given.dspread is None and given.dmean is None:
+        return lambda _: (None,)
+    path = dispatch.route_backward(spec.op, spec.backend, given).path
     if path is not Path.REFERENCE:
         return _BACKWARD.plan(path, given, spec)
     _check_backward(given, spec)
-    return lambda x, stats, dspread, dmean: (
-        reference.moments_backward(x, spec.dims, spec.correction, spec.root, dspread, dmean),
+    return lambda given: (
+        reference.moments_backward(given.x, spec.dims, spec.correction, spec.root, given.dspread, given.dmean),
     )
 
 
-_OPERATION = Operation(
-    "FusedMoments",
-    _FORWARD,
-    lambda given, spec: Saving(("x", "stats"), (spec,)),
-    planned(_plan_backward),
-    differentiable=1,
-)
-
-# op, dim, correction, keepdim: as the caller gave them. An empty `dim` reduces everything.
-Options = tuple[str, tuple[int, ...], float, bool]
+def _saving(given: Operands, spec: MomentSpec) -> Saving:
+    return Saving(("x", "stats"), (spec,), returned=2)
 
 
-def _by_torch(options: Options) -> Run:
-    op, dim, correction, keepdim = options
-
-    def run(x: Tensor) -> Sequence[Any]:
-        result = getattr(torch, op)(x, dim or None, correction=correction, keepdim=keepdim)
-        return (*result, None) if op.endswith("mean") else (result, None, None)
-
-    return run
+_OPERATION = Operation("FusedMoments", _FORWARD, _saving, planned(_plan_backward), BackwardOperands, differentiable=1)
+_whole = planned(lambda spec, given: _OPERATION.plan(Path.KERNELS, given, spec._replace(shape=tuple(given.x.shape))))
 
 
-def _by_parts(options: Options, dims: tuple[int, ...]) -> Run:
+def _by_torch(call: MomentsCall, given: Operands) -> tuple[Tensor, Tensor | None]:
+    result = getattr(torch, call.op)(given.x, call.dims or None, correction=call.correction, keepdim=call.keepdim)
+    return result if call.op.endswith("mean") else (result, None)
+
+
+def _by_parts(call: MomentsCall, dims: tuple[int, ...], given: Operands) -> tuple[Tensor, Tensor]:
     """A complex variance is the sum of the real part's and the imaginary part's."""
-    op, _, correction, keepdim = options
-    root = op.startswith("std")
-
-    def run(x: Tensor) -> Sequence[Any]:
-        parts = torch.view_as_real(x.resolve_conj() if dims else x.resolve_conj().unsqueeze(0))
-        options = ("std_mean" if root else "var_mean", dims or (0,), correction, keepdim and bool(dims))
-        spreads, means, _ = moments(options, parts)
-        spread = (
-            torch.view_as_complex(spreads.to(accumulator(parts.dtype)).contiguous()).abs() if root else spreads.sum(-1)
-        )
-        return spread.to(spreads.dtype), torch.complex(*means.unbind(-1)), None
-
-    return run
-
-
-def _warning_of_no_freedom(run: Run, op: str, count: int) -> Run:
-    def warned(x: Tensor) -> Sequence[Any]:
-        message = f"{op}(): degrees of freedom is <= 0. Correction should be less than the {count} values reduced."
-        warnings.warn(message, UserWarning, stacklevel=6)
-        return run(x)
-
-    return warned
-
-
-_whole = planned(
-    lambda options, x: _OPERATION.plan(Path.KERNELS, Operands(x), options[0]._replace(shape=tuple(x.shape)))
-)
-
-
-def _in_pieces(spec: MomentSpec, cut: pieces.Cut) -> Run:
-    options = (spec._replace(keepdim=True),)
-    return lambda x: (
-        *pieces.InPieces.apply(x, lambda piece: _whole(options, piece)[:2], cut, spec.dims, spec.keepdim),
-        None,
+    x, root = given.x.resolve_conj(), call.op.startswith("std")
+    parts = torch.view_as_real(x if dims else x.unsqueeze(0))
+    of_parts = MomentsCall(
+        "std_mean" if root else "var_mean", dims or (0,), call.correction, call.keepdim and bool(dims)
     )
+    spreads, means = moments(of_parts, Operands(parts))
+    spread = torch.view_as_complex(spreads.to(accumulator(parts.dtype)).contiguous()).abs() if root else spreads.sum(-1)
+    return spread.to(spreads.dtype), torch.complex(*means.unbind(-1))
 
 
-def _plan(options: Options, x: Tensor) -> Run:
-    op, dim, correction, keepdim = options
-    checks.tensors(op, x)
-    path, backend, _ = dispatch.route(op, x, takes_complex=True)
+def _warning_of_no_freedom(run: Run, op: str, count: int, given: Operands) -> tuple[Tensor, Tensor]:
+    message = f"{op}(): degrees of freedom is <= 0. Correction should be less than the {count} values reduced."
+    warnings.warn(message, UserWarning, stacklevel=6)
+    return run(given)
+
+
+def _in_pieces(spec: MomentSpec, cut: pieces.Cut, given: Operands) -> tuple[Tensor, Tensor]:
+    kept = spec._replace(keepdim=True)
+    return pieces.InPieces.apply(given.x, lambda piece: _whole(kept, Operands(piece)), cut, spec.dims, spec.keepdim)
+
+
+def _plan(call: MomentsCall, given: Operands) -> Run:
+    op, x = call.op, given.x
+    path, backend, _ = dispatch.route(op, given, takes_complex=True)
     if path is Path.TORCH:
-        return _by_torch(options)
-    dims = checks.reduced_dims(op, dim, x.dim())
+        return partial(_by_torch, call)
+    dims = checks.reduced_dims(op, call.dims, x.dim())
     if x.is_complex():
-        return _by_parts(options, dims)
+        return partial(_by_parts, call, dims)
     if x.dtype not in checks.FLOATS:
         raise RuntimeError(f"{op}: input must have a floating point or complex dtype, but got {x.dtype}")
     if not dims:
-        return lambda x: moments((op, (0,), correction, False), x.unsqueeze(0))
-    count = math.prod([x.shape[d] for d in dims])
+        return lambda given: moments(MomentsCall(op, (0,), call.correction, False), Operands(given.x.unsqueeze(0)))
+    count, root = math.prod([x.shape[d] for d in dims]), op.startswith("std")
     # The state of a short reduction would outweigh its values. A GPU measures them again, and a CPU works in pieces.
     keeps_stats = not (backend == "triton" and compat.surely(count <= SHORT_REDUCTION))
-    spec = MomentSpec(op, tuple(x.shape), dims, correction, op.startswith("std"), keepdim, backend, keeps_stats)
-
-    def differentiably(x: Tensor) -> Sequence[Any]:
-        return *reference.moments(x, dims, correction, spec.root, keepdim), None
-
-    run: Run = differentiably
+    spec = MomentSpec(op, tuple(x.shape), dims, call.correction, root, call.keepdim, backend, keeps_stats)
+    run: Run = lambda given: reference.moments(given.x, dims, call.correction, root, call.keepdim)  # noqa: E731
     if path is Path.KERNELS and backend == "cpu" and (cut := pieces.cut_for(x, dims)):
-        run = _in_pieces(spec, cut)
+        run = partial(_in_pieces, spec, cut)
     elif path is not Path.REFERENCE:
-        run = _OPERATION.plan(path, Operands(x), spec)
-    return _warning_of_no_freedom(run, op, count) if not torch.compiler.is_compiling() and count <= correction else run
+        run = _OPERATION.plan(path, given, spec)
+    has_no_freedom = not torch.compiler.is_compiling() and count <= call.correction
+    return partial(_warning_of_no_freedom, run, op, count) if has_no_freedom else run
 
 
-# (options, x) -> the spread, the mean, and a value of no use to the caller.
 moments = planned(_plan)

@@ -1,17 +1,17 @@
 """The same calls made of torch's own operators, for exported graphs, other devices and tensor subclasses."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import Activation
+from fusednorm.kernels.contracts import Activation, ChannelOperands, RowOperands
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import reference
 from fusednorm.ops.activations import activate
+from fusednorm.ops.calls import ChannelNormCall, RowNormCall
 
 
 def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -36,72 +36,44 @@ def _is_mixed(x: Tensor, *others: Tensor | None) -> bool:
     return any(isinstance(other, Tensor) and other.dtype != x.dtype for other in others)
 
 
-def _row_norm(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: Any, center: bool
-) -> Tensor:
-    return F.layer_norm(x, shape, weight, bias, eps) if center else F.rms_norm(x, shape, weight, eps)
+def _row_operator(call: RowNormCall, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if call.least_length:
+        y = F.normalize(x, dim=-1, eps=call.least_length) * x.shape[-1] ** 0.5
+        return reference.row_affine(y, weight, bias, 0.0)
+    if call.centers:
+        return F.layer_norm(x, call.normalized_shape, weight, bias, cast(float, call.eps))
+    return F.rms_norm(x, call.normalized_shape, weight, call.eps)
 
 
-def row_norm(
-    x: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    gate: Tensor | None,
-    eps: float | None,
-    center: bool,
-    weight_offset: float,
-    activation: Activation,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    wide = accumulator(x.dtype)
-    if (
-        gate is not None
-        or (bias is not None and not center)
-        or any(p is not None and p.dim() != len(shape) for p in (weight, bias))
-    ):
-        xhat = _row_norm(_as(x, wide), shape, None, None, eps, center)
-        y = reference.row_activation(reference.row_affine(xhat, weight, bias, weight_offset), gate, activation)
+def row_norm(call: RowNormCall, activation: Activation, given: RowOperands) -> Tensor:
+    """It ignores the residual, which the caller adds."""
+    (x, _, weight, bias, gate), out_dtype, wide = given, call.out_dtype, accumulator(given.x.dtype)
+    has_more_dims = any(p is not None and p.dim() != len(call.normalized_shape) for p in (weight, bias))
+    if gate is not None or (bias is not None and not call.centers) or has_more_dims:
+        xhat = _row_operator(call, _as(x, wide), None, None)
+        y = reference.row_activation(reference.row_affine(xhat, weight, bias, call.weight_offset), gate, activation)
         return _as(y, out_dtype or (x.dtype if gate is None else torch.promote_types(x.dtype, gate.dtype)))
-    if weight is not None and weight_offset:
-        weight = _as(weight, wide) + weight_offset
+    if weight is not None and call.weight_offset:
+        weight = _as(weight, wide) + call.weight_offset
     if _is_mixed(x, weight, bias) or (out_dtype is not None and out_dtype.itemsize > x.dtype.itemsize):
         out_dtype = out_dtype or x.dtype
         x, weight, bias = _as(x, wide), _cast(weight, wide), _cast(bias, wide)
-    return _as(activate(_row_norm(x, shape, weight, bias, eps, center), activation), out_dtype)
+    return _as(activate(_row_operator(call, x, weight, bias), activation), out_dtype)
 
 
-def batch_norm(
-    x: Tensor,
-    buffers: Sequence[Tensor | None],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    activation: Activation,
-    residual: Tensor | None,
-    operator: Callable[..., Tensor] = F.batch_norm,
-) -> Tensor:
-    """Also InstanceNorm, whose `operator` takes the same arguments."""
-    mean, var = buffers
-    if _is_mixed(x, weight, bias, mean, var):
+def channel_norm(call: ChannelNormCall, activation: Activation, given: ChannelOperands) -> Tensor:
+    x, residual, weight, bias, mean, var, batches = given
+    if is_mixed := _is_mixed(x, weight, bias, mean, var):
         wide = accumulator(x.dtype)
         mean, var, weight, bias = (_cast(tensor, wide) for tensor in (mean, var, weight, bias))
-    y = operator(x, mean, var, weight, bias, training, momentum, eps)
-    for buffer, updated in zip(buffers, (mean, var), strict=True):
-        if training and buffer is not None and updated is not None and updated is not buffer:
+    if call.op == "group_norm":
+        y = F.group_norm(_as(x, wide if is_mixed else None), call.groups, weight, bias, call.eps)
+        y = _as(y, x.dtype if is_mixed else None)
+    else:
+        operator = F.batch_norm if call.op == "batch_norm" else F.instance_norm
+        rate: Any = call.momentum if batches is None else 1 / float(batches)
+        y = operator(x, mean, var, weight, bias, call.from_input, rate, call.eps)
+    for buffer, updated in (given.running_mean, mean), (given.running_var, var):
+        if call.from_input and buffer is not None and updated is not None and updated is not buffer:
             buffer.copy_(updated)
     return activate(y if residual is None else y + residual, activation)
-
-
-def group_norm(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float,
-    activation: Activation, residual: Tensor | None,
-) -> Tensor:  # fmt: skip
-    if not _is_mixed(x, weight, bias):
-        y = F.group_norm(x, groups, weight, bias, eps)
-        return activate(y if residual is None else y + residual, activation)
-    wide = accumulator(x.dtype)
-    y = group_norm(_as(x, wide), groups, _cast(weight, wide), _cast(bias, wide), eps, activation, residual)
-    return _as(y, x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))

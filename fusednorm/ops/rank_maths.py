@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK
+from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK, ChannelBackwardOperands
 from fusednorm.ops import distributed, reference
 from fusednorm.ops.activations import activate
-from fusednorm.ops.channels import ChannelSpec, moments_in
+from fusednorm.ops.channels import ChannelSpec, moments_in, saved_for_the_residual
 
 
 def _batch_dims(x: Tensor) -> tuple[int, ...]:
@@ -65,13 +65,12 @@ def _standardized(x: Tensor, stats: Tensor, eps: float, ranks: str) -> reference
     return reference.Standardized(xhat, pull_back, moments_in(stats))
 
 
-def gradients(spec: ChannelSpec, wants_dx: bool, *operands: Any) -> Sequence[Tensor]:
-    x, residual, weight, bias, stats, dy = operands
+def gradients(spec: ChannelSpec, wants_dx: bool, given: ChannelBackwardOperands) -> Sequence[Tensor]:
     assert spec.ranks is not None
-    standardized = _standardized(x, stats, spec.eps, spec.ranks)
+    standardized = _standardized(given.x, given.stats, spec.eps, spec.ranks)
     if not wants_dx:  # the kernels then take no collective either
         standardized = standardized._replace(pull_back=lambda g: g)
-    return reference.channel_norm_backward(standardized, residual, weight, bias, spec.applied, dy)
+    return reference.channel_norm_backward(standardized, given, spec.applied)
 
 
 class Normalized(torch.autograd.Function):
@@ -86,11 +85,12 @@ class Normalized(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, residual, weight, bias, stats, ctx.spec = inputs
-        ctx.save_for_backward(x, None if ctx.spec.activation is None else residual, weight, bias, stats)
+        kept = {"residual": residual, "y": output, None: None}[saved_for_the_residual(residual, ctx.spec)]
+        ctx.save_for_backward(x, kept, weight, bias, stats)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        found = gradients(ctx.spec, ctx.needs_input_grad[0], *ctx.saved_tensors, dy)
+        found = gradients(ctx.spec, ctx.needs_input_grad[0], ChannelBackwardOperands(*ctx.saved_tensors, dy=dy))  # type: ignore[misc]
         return (
             *[g if is_wanted else None for g, is_wanted in zip(found, ctx.needs_input_grad, strict=False)],
             None,

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import Activation
+from fusednorm.kernels.contracts import Activation, ChannelBackwardOperands, RowBackwardOperands
 from fusednorm.kernels.layout import accumulator
 from fusednorm.kernels.slopes import spread_slope
 from fusednorm.ops.activations import activate, through_activation
@@ -61,15 +61,19 @@ def _deviations(x: Tensor, dims: tuple[int, ...], eps: float, center: bool) -> t
     return d, mean, unit_scale(d.detach().abs().mean(dims, True) + eps**0.5)
 
 
-def _standardize(x: Tensor, dims: tuple[int, ...], eps: float, center: bool = True) -> Standardized:
-    d, mean, scale = _deviations(x, dims, eps, center)
+def _standardize(x: Tensor, dims: tuple[int, ...], eps: float, center: bool = True, floor: float = 0.0) -> Standardized:
+    """A deviation below `floor` counts as that."""
+    d, mean, scale = _deviations(x, dims, eps + floor**2, center)
     d = d * scale
     variance = (d * d).mean(dims, True)
-    rstd = (variance + scale * eps * scale).rsqrt()
+    least = (scale * floor).square()
+    rstd = (variance.maximum(least) if floor else variance + scale * eps * scale).rsqrt()
     xhat = d * rstd
 
     def pull_back(g: Tensor) -> Tensor:
-        return ((g - g.mean(dims, True) if center else g) - xhat * (g * xhat).mean(dims, True)) * rstd * scale
+        slope = (g * xhat).mean(dims, True)
+        slope = slope.masked_fill(variance < least, 0) if floor else slope
+        return ((g - g.mean(dims, True) if center else g) - xhat * slope) * rstd * scale
 
     count = math.prod([x.shape[dim] for dim in dims])
     return Standardized(xhat, pull_back, Moments(mean, variance / scale / scale, count))
@@ -112,6 +116,7 @@ class RowFormula(NamedTuple):
     eps: float
     weight_offset: float
     activation: Activation
+    floor: float
 
 
 def _scaled(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:
@@ -128,17 +133,17 @@ def row_activation(z: Tensor, gate: Tensor | None, activation: Activation) -> Te
 
 
 def row_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, formula: RowFormula) -> Tensor:
-    xhat = _standardize(x, tuple(range(-formula.rank, 0)), formula.eps, formula.center).xhat
+    xhat = _standardize(x, tuple(range(-formula.rank, 0)), formula.eps, formula.center, formula.floor).xhat
     return row_activation(row_affine(xhat, weight, bias, formula.weight_offset), gate, formula.activation)
 
 
 def row_norm_backward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, dy: Tensor,
-    parameter_shape: tuple[int, ...], formula: RowFormula,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:  # fmt: skip
+    given: RowBackwardOperands, parameter_shape: tuple[int, ...], formula: RowFormula
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """dx, dweight, dbias and dgate, in the precision of the accumulator."""
-    rank, center, eps, weight_offset, activation = formula
-    xhat, pull_back, _ = _standardize(x, tuple(range(-rank, 0)), eps, center)
+    x, weight, bias, gate, _, dy, _ = given
+    rank, center, eps, weight_offset, activation, floor = formula
+    xhat, pull_back, _ = _standardize(x, tuple(range(-rank, 0)), eps, center, floor)
     g, dgate = dy.to(xhat.dtype), None
     if gate is not None:
         dgate = through_activation(g * row_affine(xhat, weight, bias, weight_offset), gate.to(g.dtype), activation)
@@ -175,18 +180,17 @@ def channel_affine(xhat: Tensor, weight: Tensor | None, bias: Tensor | None, res
 
 
 def channel_norm_backward(
-    standardized: Standardized,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    activation: Activation,
-    dy: Tensor,
+    standardized: Standardized, given: ChannelBackwardOperands, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dx, dresidual, dweight and dbias, in the precision of the accumulator."""
+    _, residual, weight, bias, _, dy = given
     xhat, pull_back, *_ = standardized
     g, dims = dy.to(xhat.dtype), (0, *range(2, dy.dim()))
     if activation.name is not None:
-        g = through_activation(g, channel_affine(xhat, weight, bias, residual), activation)
+        is_the_result = activation.name == "relu" and residual is not None
+        g = through_activation(
+            g, cast(Tensor, residual) if is_the_result else channel_affine(xhat, weight, bias, residual), activation
+        )
     return pull_back(channel_affine(g, weight, None, None)), g, (g * xhat).sum(dims), g.sum(dims)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +12,24 @@ from fusednorm import kernels
 from fusednorm.kernels.contracts import (
     Activation,
     ColumnNorm,
+    Launch,
     RowBackwardOperands,
     RowGradients,
     RowNorm,
     RowOperands,
     RowResults,
 )
-from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_whole_rows, row_view, strides_in_order
+from fusednorm.kernels.layout import (
+    ChannelView,
+    Strides,
+    accumulator,
+    has_whole_rows,
+    plain_rows,
+    row_view,
+    strides_in_order,
+)
 from fusednorm.ops import checks, dispatch, reference
-from fusednorm.ops.cache import Run, planned
+from fusednorm.ops.cache import Run, planned, wrapped
 from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted
 from fusednorm.ops.dispatch import Path
 
@@ -36,11 +46,12 @@ class RowSpec(NamedTuple):
     negative_slope: float
     out_dtype: torch.dtype
     backend: str
+    floor: float = 0.0  # the least root mean square that a row counts as having
 
     @property
     def formula(self) -> reference.RowFormula:
         activation = Activation(self.activation, self.negative_slope)
-        return reference.RowFormula(self.rank, self.center, self.eps, self.weight_offset, activation)
+        return reference.RowFormula(self.rank, self.center, self.eps, self.weight_offset, activation, self.floor)
 
 
 class Wanted(NamedTuple):
@@ -73,16 +84,17 @@ def _norm(
     shape, rank = x.shape, spec.rank
     dense = strides_in_order(shape, spec.order)
     strides = dict.fromkeys(("x", "residual", "gate", "dy", "dtotal"), dense)
+    largest_rstd = 1 / spec.floor if spec.floor else math.inf
     if not has_whole_rows(shape, dense, rank):
         view = ChannelView(x.numel() // (shape[-1] * dense[-1]), shape[-1], dense[-1], 1)
-        return ColumnNorm(view, spec.center, spec.eps, spec.weight_offset), strides
+        return ColumnNorm(view, spec.center, spec.eps, spec.weight_offset, largest_rstd), strides
     given = {"x": x, "gate": gate, "dy": dy}
     own = {name: t.stride() for name, t in given.items() if t is not None and has_whole_rows(shape, t.stride(), rank)}
     varying = varying_dims(len(shape), spec.parameter_shape, rank)
     for tried in strides | own, strides:
         if rows := row_view(shape, rank, varying, [dense, tried["x"], tried["gate"], tried["dy"]]):
             activation = Activation(spec.activation, spec.negative_slope)
-            return RowNorm(rows, spec.center, spec.eps, spec.weight_offset, activation), tried
+            return RowNorm(rows, spec.center, spec.eps, spec.weight_offset, activation, largest_rstd), tried
     raise RuntimeError(f"{spec.op}: parameters of shape {list(spec.parameter_shape)} do not suit the input's layout")
 
 
@@ -104,11 +116,23 @@ def _allocate_forward(given: RowOperands, spec: RowSpec) -> RowResults:
     )
 
 
-def _bind_forward(given: RowOperands, results: RowResults, spec: RowSpec) -> Binding:
-    (norm, strides), backend = _norm(spec, given.x, given.gate, None), kernels.load(spec.backend)
+def _binding(direction: str, given: Any, results: Any, spec: RowSpec, dy: Tensor | None) -> Binding:
+    (norm, strides), backend = _norm(spec, given.x, given.gate, dy), kernels.load(spec.backend)
     if isinstance(norm, ColumnNorm):
-        return Binding(backend.columns_forward(norm, given, results), strides)
-    return Binding(backend.rows_forward(norm, given, results), strides)
+        return Binding(getattr(backend, f"columns_{direction}")(norm, given, results), strides)
+    primitive, view, formula = getattr(backend, f"rows_{direction}"), norm.view, norm[1:]
+
+    def resize(shape: tuple[int, ...], strides: Strides, *examples: Any) -> tuple[Launch, tuple[int, int]] | None:
+        if shape[-spec.rank :] != spec.parameter_shape or not (rows := math.prod(shape[: -spec.rank])):
+            return None
+        return primitive(RowNorm(plain_rows(rows, view.width), *formula), *examples), (rows, 3 if spec.center else 1)
+
+    is_plain = view.is_plain and len(spec.parameter_shape) == spec.rank and spec.order == tuple(sorted(spec.order))
+    return Binding(primitive(norm, given, results), strides, resize if is_plain else None)
+
+
+def _bind_forward(given: RowOperands, results: RowResults, spec: RowSpec) -> Binding:
+    return _binding("forward", given, results, spec, None)
 
 
 def _check_backward(given: RowBackwardOperands, spec: RowSpec) -> None:
@@ -138,10 +162,7 @@ def _allocate_backward(given: RowBackwardOperands, spec: RowSpec, wanted: Wanted
 
 
 def _bind_backward(given: RowBackwardOperands, gradients: RowGradients, spec: RowSpec, wanted: Wanted) -> Binding:
-    (norm, strides), backend = _norm(spec, given.x, given.gate, given.dy), kernels.load(spec.backend)
-    if isinstance(norm, ColumnNorm):
-        return Binding(backend.columns_backward(norm, given, gradients), strides)
-    return Binding(backend.rows_backward(norm, given, gradients), strides)
+    return _binding("backward", given, gradients, spec, given.dy)
 
 
 _FORWARD = Pass("row_norm", RowOperands, RowResults, [RowSpec], _allocate_forward, _bind_forward)
@@ -150,15 +171,13 @@ _BACKWARD = Pass(
 )
 
 
-forward_alone = planned(
-    lambda options, *operands: _FORWARD.plan(Path.KERNELS, RowOperands(*operands), *options), RowOperands._fields
-)
+forward_alone = planned(lambda spec, given: _FORWARD.plan(Path.KERNELS, given, spec))
 
 
 def _rebuilder(given: RowOperands, spec: RowSpec) -> Callable[..., Tensor] | None:
     """Normalises the saved input, or sum, again."""
     if given.residual is None or spec.backend == "cpu":
-        return lambda x, weight, bias, gate: forward_alone((spec,), x, None, weight, bias, gate)[0]
+        return lambda x, weight, bias, gate: forward_alone(spec, RowOperands(x, None, weight, bias, gate))[0]
     # Triton may order a row's sums otherwise in another build, so the same one adds zeros to the sum.
     dtypes = given.x.dtype, given.residual.dtype
     if (wider := torch.promote_types(*dtypes)) not in dtypes:
@@ -167,7 +186,7 @@ def _rebuilder(given: RowOperands, spec: RowSpec) -> Callable[..., Tensor] | Non
 
     def rebuild(total: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None) -> Tensor:
         addends = [total, torch.full_like(total, -0.0, dtype=dtypes[1 - place])]
-        return forward_alone((spec,), addends[place], addends[1 - place], weight, bias, gate)[0]
+        return forward_alone(spec, RowOperands(addends[place], addends[1 - place], weight, bias, gate))[0]
 
     return rebuild
 
@@ -180,30 +199,23 @@ def _saving(given: RowOperands, spec: RowSpec) -> Saving:
     return Saving(
         (source, "weight", bias, "gate", "stats"),
         options,
+        returned=1 if given.residual is None else 2,
         constant="total" if is_constant else None,
         rebuild=_rebuilder(given, spec),
         rebuilt_from=(source, "weight", "bias", "gate"),
     )
 
 
-def _plan_backward(
-    options: tuple[RowSpec, Wanted],
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, stats: Tensor,
-    dy: Tensor | None, dtotal: Tensor | None,
-) -> Run:  # fmt: skip
+def _plan_backward(options: tuple[RowSpec, Wanted], given: RowBackwardOperands) -> Run:
     """Autograd casts each gradient to its input's dtype, so only the kernels need to."""
     spec, wanted = options
-    if dy is None:
-        return lambda x, weight, bias, gate, stats, dy, dtotal: only_wanted(wanted, (dtotal, dtotal, None, None, None))
-    given = RowBackwardOperands(x, weight, bias, gate, stats, dy, dtotal)
-    path = dispatch.route_backward(spec.op, spec.backend, *given).path
+    if given.dy is None:
+        return lambda given: only_wanted(wanted, (given.dtotal, given.dtotal, None, None, None))
+    path = dispatch.route_backward(spec.op, spec.backend, given).path
 
-    def differentiably(*operands: Tensor) -> Sequence[Tensor | None]:
-        x, weight, bias, gate, _, dy, dtotal = operands
-        dx, dweight, dbias, dgate = reference.row_norm_backward(
-            x, weight, bias, gate, dy, spec.parameter_shape, spec.formula
-        )
-        dx = dx if dtotal is None else dx + dtotal
+    def differentiably(given: RowBackwardOperands) -> Sequence[Tensor | None]:
+        dx, dweight, dbias, dgate = reference.row_norm_backward(given, spec.parameter_shape, spec.formula)
+        dx = dx if given.dtotal is None else dx + given.dtotal
         return only_wanted(wanted, (dx, dx, dweight, dbias, dgate))
 
     if path is Path.REFERENCE:
@@ -211,17 +223,16 @@ def _plan_backward(
         return differentiably
     if wanted.dresidual_dtype is None or wanted.dx_dtype not in (None, wanted.dresidual_dtype):
         return _BACKWARD.plan(path, given, spec, wanted)
-    _, shared_dtype, *others = wanted
-    run = _BACKWARD.plan(path, given, spec, Wanted(shared_dtype, None, *others))
 
-    def sharing_one_gradient(*operands: Tensor | None) -> Sequence[Tensor | None]:
-        dx, _, dweight, dbias, dgate = run(*operands)
+    def sharing_one_gradient(run: Run, given: RowBackwardOperands) -> Sequence[Tensor | None]:
+        dx, _, dweight, dbias, dgate = run(given)
         return None if wanted.dx_dtype is None else dx, dx, dweight, dbias, dgate
 
-    return sharing_one_gradient
+    shared = wanted._replace(dx_dtype=wanted.dresidual_dtype, dresidual_dtype=None)
+    return wrapped(_BACKWARD.plan(path, given, spec, shared), lambda run: partial(sharing_one_gradient, run))
 
 
-OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, planned(_plan_backward), differentiable=5)
+OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, planned(_plan_backward), RowBackwardOperands, differentiable=5)
 
 
 class _Sum(torch.autograd.Function):
@@ -244,11 +255,10 @@ def plan_with_exposed_sum(given: RowOperands, spec: RowSpec) -> Run:
     recipe = OPERATION.recipe(given._replace(x=example.requires_grad_(), residual=None), spec)
     recipe = recipe._replace(rebuild=_rebuilder(given, spec))
 
-    def run(x: Tensor, residual: Tensor, *others: Tensor | None) -> Sequence[Tensor | None]:
+    def run(given: RowOperands) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            y, total, stats = forward(x, residual, *others)
-        total = _Sum.apply(x, residual, [total])
-        y, _, _ = OPERATION.apply(lambda *_: (y, None, stats), recipe, total, None, *others)
-        return y, total, None
+            y, total, stats = forward(given)
+        of_the_sum = given._replace(x=_Sum.apply(given.x, given.residual, [total]), residual=None)
+        return OPERATION.apply((lambda _: (y, None, stats), recipe, of_the_sum), *of_the_sum), of_the_sum.x
 
     return run

@@ -4,7 +4,8 @@ Every path makes the same two collectives: forward gathers the states, and backw
 between pure passes, because a compiler would reorder an op that hid one, and ranks would then disagree on the order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ class _Summed(NamedTuple):
 
 
 def _layout(x: Tensor, spec: ChannelSpec) -> tuple[Any, dict[str, Any]]:
-    strides = torch.empty_like(x, device="meta").stride()
+    strides = channels.new_like_input(x, spec, x.dtype).stride()
     return channels.norm_of(x, strides, spec), dict.fromkeys(("x", "residual", "dy"), strides)
 
 
@@ -125,46 +126,58 @@ _DX = Pass("rank_dx_backward", _Summed, _Result, _OPTIONS, _allocate_dx, _bind_d
 def _plan_gradients(path: Path, given: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> Run:
     add_up, ranks = _SUMS.plan(path, given, spec, wanted), str(spec.ranks)
     if wanted.dx_dtype is None:
-        return lambda *operands: (None, *add_up(*operands)[1:])
+        return lambda given: (None, *add_up(given)[1:])
     differentiate = _DX.plan(path, _Summed(*given, given.stats.new_empty(2, given.x.shape[1])), spec, wanted)
 
-    def run(*operands: Any) -> Sequence[Tensor | None]:
-        sums, *others = add_up(*operands)
-        return *differentiate(*operands, compat.all_reduced(sums, ranks)), *others
+    def run(given: ChannelBackwardOperands) -> Sequence[Tensor | None]:
+        sums, *others = add_up(given)
+        return *differentiate(_Summed(*given, compat.all_reduced(sums, ranks))), *others
 
     return run
 
 
-def _plan_backward(
-    options: tuple[ChannelSpec, Wanted],
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor | None,
-) -> Run:  # fmt: skip
+def _plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOperands) -> Run:
     spec, wanted = options
-    if dy is None:  # the other ranks may have one, and wait for this rank's sums
-        return lambda x, *others: _backward(options, x, *others[:-1], torch.zeros_like(x, dtype=spec.out_dtype))
-    given = ChannelBackwardOperands(x, residual, weight, bias, stats, dy)
-    path = dispatch.route_backward(spec.op, spec.backend, *given).path
+    if given.dy is None:  # the other ranks may have one, and wait for this rank's sums
+        return lambda given: _backward(options, given._replace(dy=torch.zeros_like(given.x, dtype=spec.out_dtype)))
+    path = dispatch.route_backward(spec.op, spec.backend, given).path
     if path is Path.REFERENCE:
         channels.check_backward(given, spec)
-        return lambda *operands: only_wanted(wanted, rank_maths.gradients(spec, wanted.dx_dtype is not None, *operands))
+        return lambda given: only_wanted(wanted, rank_maths.gradients(spec, wanted.dx_dtype is not None, given))
     return channels.plan_gradients(wanted, spec.activation, lambda some: _plan_gradients(path, given, spec, some))
 
 
 _backward = planned(_plan_backward)
-_OPERATION = Operation("FusedSyncBatchNorm", _FORWARD, channels.saving_of, _backward, differentiable=4)
+_OPERATION = Operation("FusedSyncBatchNorm", _FORWARD, channels.saving_of, _backward, ChannelBackwardOperands, 4)
+
+
+def _in_plain_torch(spec: ChannelSpec, given: ChannelOperands) -> tuple[Tensor, Tensor]:
+    states = distributed.gather_states(rank_maths.local_state(given.x, spec.eps), str(spec.ranks))
+    stats = rank_maths.merged(states, spec.eps)
+    return rank_maths.Normalized.apply(given.x, given.residual, given.weight, given.bias, stats, spec), stats
+
+
+def _after_gathering(plan: Callable[..., Run], path: Path, given: ChannelOperands, spec: ChannelSpec) -> Run:
+    x, ranks = given.x, str(spec.ranks)
+    measure = _STATE.plan(path, _Input(x), spec)
+    states = x.new_empty(distributed.size(ranks), *channels.stats_shape(x, 0), dtype=accumulator(x.dtype))
+    normalize = plan(path, _Gathered(*given, states), spec)
+
+    def run(given: ChannelOperands) -> Any:
+        (state,) = measure(_Input(given.x.detach()))
+        return normalize(_Gathered(*given, distributed.gather_states(state, ranks)))
+
+    return run
+
+
+def plan_with_statistics(path: Path, given: ChannelOperands, spec: ChannelSpec) -> Run:
+    """Its run gives the result and the statistics, and leaves the running ones to the caller."""
+    return (
+        _after_gathering(_FORWARD.plan, path, given, spec) if path is Path.CUSTOM_OP else partial(_in_plain_torch, spec)
+    )
 
 
 def plan(path: Path, given: ChannelOperands, spec: ChannelSpec) -> Run:
-    """As `channels.OPERATION.plan` does. In plain torch, it leaves the running statistics to the caller."""
-    x, ranks = given.x, str(spec.ranks)
-
-    def in_plain_torch(x: Tensor, residual: Any, weight: Any, bias: Any, *_: Any) -> Sequence[Tensor]:
-        stats = rank_maths.merged(distributed.gather_states(rank_maths.local_state(x, spec.eps), ranks), spec.eps)
-        return rank_maths.Normalized.apply(x, residual, weight, bias, stats, spec), stats
-
-    if path not in (Path.KERNELS, Path.CUSTOM_OP):
-        return in_plain_torch
-    measure = _STATE.plan(path, _Input(x), spec)
-    states = x.new_empty(distributed.size(ranks), *channels.stats_shape(x, 0), dtype=accumulator(x.dtype))
-    normalize = _OPERATION.plan(path, _Gathered(*given, states), spec)
-    return lambda x, *others: normalize(x, *others, distributed.gather_states(measure(x.detach())[0], ranks))
+    if path in (Path.KERNELS, Path.CUSTOM_OP):
+        return _after_gathering(_OPERATION.plan, path, given, spec)
+    return lambda given: _in_plain_torch(spec, given)[0]

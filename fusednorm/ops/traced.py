@@ -11,38 +11,46 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
+from fusednorm.kernels.contracts import ChannelOperands, RowOperands
 from fusednorm.ops import dispatch
+from fusednorm.ops.calls import ChannelNormCall, RowNormCall
 
-CALLS: dict[str, Callable[..., Sequence[Any]]] = {}
+# The planners import this module, so each enters its function here.
+FUNCTIONS: dict[type, Callable[[Any, Any], Any]] = {}
 
 
-def fused_norm(name: str, options: tuple[Any, ...], *operands: Any) -> Any:
-    """The result; or, from a row norm with a residual, the result and the sum."""
+def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
+    """The call and the operands in a node's arguments, which can only be plain values."""
+    if options[0].endswith(("layer_norm", "rms_norm")):
+        return RowNormCall(*options), RowOperands(*operands)
+    return ChannelNormCall(*options), ChannelOperands(*operands)
+
+
+def in_a_graph(call: Any, given: Any) -> Any:
     was_in_graph, dispatch.choice.in_graph = dispatch.choice.in_graph, True
     try:
-        results = CALLS[name](options, *operands)
+        return FUNCTIONS[type(call)](call, given)
     finally:
         dispatch.choice.in_graph = was_in_graph
-    return tuple(results[:2]) if name == "row_norm" and operands[1] is not None else results[0]
+
+
+def fused_norm(options: tuple[Any, ...], *operands: Any) -> Any:
+    return in_a_graph(*decoded(options, *operands))
 
 
 @compat.constant_under_compile
 def _tell_dynamo() -> bool:
-    """Not at import, since importing Dynamo takes seconds."""
+    """This cannot happen at import, since importing Dynamo takes seconds."""
     torch.compiler.allow_in_graph(fused_norm)
     return True
 
 
-def can_be_whole(operands: Sequence[Any]) -> bool:
-    tensors = [operand for operand in operands if operand is not None]
-    if not all(isinstance(tensor, Tensor) for tensor in (operands[0], *tensors)):
+def can_be_whole(given: Any) -> bool:
+    tensors = [operand for operand in given if operand is not None]
+    if not all(isinstance(tensor, Tensor) for tensor in (given.x, *tensors)):
         return False
-    return dispatch.may_run_kernels(operands[0], tensors) and _tell_dynamo()
+    return dispatch.may_run_kernels(given.x, tensors) and _tell_dynamo()
 
 
-def as_one_node(name: str, options: tuple[Any, ...], operands: Sequence[Any]) -> Sequence[Any]:
-    plain = tuple([tuple(option) if isinstance(option, tuple) else option for option in options])
-    result = fused_norm(name, plain, *operands)
-    if name != "row_norm":
-        return result, None
-    return (result, None, None) if operands[1] is None else (*result, None)
+def as_one_node(call: Any, given: Any) -> Any:
+    return fused_norm(tuple([tuple(option) if isinstance(option, tuple) else option for option in call]), *given)
