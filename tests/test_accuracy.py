@@ -8,6 +8,7 @@ import helpers
 from cases import CASES, PLAIN, WITH_SAVED_MOMENTS
 from fusednorm import functional as fn
 from helpers import (
+    ACTIVATE,
     BF16,
     F16,
     affine,
@@ -100,3 +101,39 @@ def test_any_number_of_threads_gives_the_same_bits(cpu, threads, teams, name, sh
         assert set(teams) == (set() if count == 1 else {min(count, 4)})
         teams.clear()
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
+
+
+@pytest.mark.parametrize("offset", [0, 100])
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+def test_the_weights_gradient_when_dy_has_a_mean(backend, name, arrange, offset):
+    assert_accurate_weight_gradient(name, arrange, offset)
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+def test_the_same_by_the_reference_maths(name):
+    with fusednorm.use_backend("reference"):
+        assert_accurate_weight_gradient(name, torch.clone, 100)
+
+
+def assert_accurate_weight_gradient(name, arrange, offset):
+    shape = (16, 8, 32, 64) if name == "batch_norm" else (1, 8, 128, 256)
+    x, dy, weight = arrange(randn(*shape, offset=offset)), randn(*shape, seed=3, offset=1), affine(8)[0]
+    gradients = []
+    for space, dtype in (fn, torch.float32), (torch.nn.functional, torch.float64):
+        leaf = weight.to(dtype).detach().requires_grad_()
+        y = getattr(space, name)(x.to(dtype), None, None, leaf, None, True)
+        gradients += torch.autograd.grad(y, leaf, dy.to(dtype))
+    assert_near(*gradients)
+
+
+@pytest.mark.parametrize("path", ["kernels", "reference"])
+@pytest.mark.parametrize("activation", [name for name in ACTIVATE if name])
+def test_every_activation_over_the_whole_range_of_float32(backend, activation, path):
+    sizes = torch.logspace(-37, 38, 76, dtype=torch.float64, device=helpers.DEVICE)
+    exact, ones = torch.cat([sizes, -sizes]).float().double().requires_grad_(), torch.ones(152, device=helpers.DEVICE)
+    gate, want = exact.detach().float().requires_grad_(), ACTIVATE[activation](exact)
+    got = fn.rms_norm(ones, (152,), eps=0.0, gate=gate, activation=activation)
+    (slope,) = torch.autograd.grad(got, gate, ones, create_graph=path == "reference")
+    torch.testing.assert_close(got.double(), want, rtol=2e-6, atol=2e-6)
+    torch.testing.assert_close(slope.double(), torch.autograd.grad(want.sum(), exact)[0], rtol=0, atol=2e-6)

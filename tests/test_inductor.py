@@ -151,3 +151,11 @@ def test_a_bare_batch_norm_inside_a_model_is_inlined(cpu, before, activation, is
         y = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
     assert calls == ([] if is_inlined else ["channels_forward"])
     assert_near(y, function(x), 2e-6)
+
+
+def test_the_weights_gradient_when_dy_has_a_mean(cpu):
+    x, dy = randn(32, 4, 32, 32, offset=100).requires_grad_(), randn(32, 4, 32, 32, seed=1, offset=1)
+    ours, exact = fusednorm.BatchNorm2d(4), torch.nn.BatchNorm2d(4).double()
+    torch.compile(lambda x: ours(x * 1))(x).backward(dy)
+    exact(x.double()).backward(dy.double())
+    assert_near(ours.weight.grad, exact.weight.grad)

@@ -48,11 +48,13 @@ def test_a_norm_is_known_by_what_it_computes_under_any_name(cpu, formula, forwar
 @pytest.mark.parametrize("dim", [-1, 1])
 @pytest.mark.parametrize("least", [1e-12, 0.5])
 def test_normalize_keeps_its_floor_on_the_length(backend, dim, least):
-    plain = module_of(lambda s, x: F.normalize(x, dim=dim, eps=least) * 8**0.5 * s.w)
+    plain = module_of(
+        lambda s, x: F.normalize(x, dim=dim, eps=least) * 8**0.5 * (s.w[:, None, None] if dim == 1 else s.w)
+    )
     for size in 0, least / 1e6, least / 3, 1:
-        assert len(assert_same(converted(plain), plain, randn(3, 8, 8) * size)) == 2
+        assert len(assert_same(converted(plain), plain, randn(2, 8, 2, 8) * size)) == 2
     with fusednorm.use_backend("reference"):
-        assert_same(converted(plain), plain, randn(3, 8, 8) * least / 3)
+        assert_same(converted(plain), plain, randn(2, 8, 2, 8) * least / 3)
 
 
 def test_normalize_is_no_norm_at_another_width(cpu):

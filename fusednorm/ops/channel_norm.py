@@ -65,7 +65,7 @@ def _spec(call: ChannelNormCall, given: ChannelOperands, activation: Activation,
         negative_slope=activation.negative_slope,
         out_dtype=dtype if given.residual is None else torch.promote_types(dtype, given.residual.dtype),
         backend=backend,
-        order=layouts.of_channel_norm(call, given),
+        order=call.order or layouts.of_channel_norm(call, given),
         frozen=not call.from_input,
         momentum=momentum,
         ranks=call.ranks,
@@ -87,8 +87,10 @@ def _in_plain_torch(path: Path, spec: ChannelSpec, given: ChannelOperands) -> Te
         z = reference.channel_affine(z, None, None, given.residual)
     else:
         frozen: Any = (given.running_mean, given.running_var) if spec.frozen else None
-        xhat, _, found = reference.standardize_channels(given.x, spec.groups, spec.eps, frozen)
+        xhat, _, found, drift = reference.standardize_channels(given.x, spec.groups, spec.eps, frozen)
         z = reference.channel_affine(xhat, given.weight, given.bias, given.residual)
+        if given.weight is not None and not spec.frozen:  # it is too small to change z, but not the weight's gradient
+            z = z - drift * reference.by_channel(given.weight, xhat)
     _update_running(spec, given, found)
     return activate(z, spec.applied).to(spec.out_dtype)
 
@@ -119,7 +121,7 @@ def _of_a_copy(call: ChannelNormCall, order: layouts.Order, given: ChannelOperan
     """One copy in the result's layout serves both passes."""
     x = given.x
     copy = x.new_empty_strided(x.shape, strides_in_order(x.shape, order)).copy_(x) if order else x.clone()
-    return channel_norm(call, given._replace(x=copy))
+    return channel_norm(call._replace(order=order), given._replace(x=copy))
 
 
 def _with_flat_parameters(call: ChannelNormCall, given: ChannelOperands) -> Tensor:
@@ -154,8 +156,8 @@ def _plan(call: ChannelNormCall, given: ChannelOperands) -> Run:
 def _plan_without_a_copy(call: ChannelNormCall, given: ChannelOperands, path: Path, spec: ChannelSpec) -> Run:
     if call.ranks is None and path in (Path.INLINED, Path.REFERENCE):
         return partial(_counting, call, partial(_in_plain_torch, path, spec))
-    if path is Path.KERNELS and small_planes.suit_rows(given, spec):
-        return small_planes.plan(given, spec)
+    if dispatch.runs_now(path, given.x) and small_planes.suit_rows(given, spec):
+        return small_planes.plan(path, given, spec)
     plan = channels.OPERATION.plan if call.ranks is None else synchronised.plan
     updates = call.from_input and given.running_mean is not None
     if updates and (path is not Path.KERNELS or spec.groups or not _kernels_can_update(given)):

@@ -91,6 +91,8 @@ class _Affine(torch.autograd.Function):
         else:  # given a second use, Inductor would store `dy * xhat` in float32
             slope, constant = _summed(g * xhat, ctx.dims), _summed(g, ctx.dims)
         dx = g - xhat * (slope / count)
+        if shared and hi is not None:  # x̂ should sum to 0, and its rounding would count as often as dy has a mean
+            products = products - total * (_summed(xhat, ctx.dims) / count)
         dweight, dbias = (
             None if shape is None else sums.sum_to_size(shape)
             for sums, shape in zip((products, total), ctx.shapes, strict=True)

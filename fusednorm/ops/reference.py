@@ -25,6 +25,7 @@ class Standardized(NamedTuple):
     xhat: Tensor
     pull_back: Callable[[Tensor], Tensor]  # from the gradient of xhat to that of x
     moments: Moments
+    drift: Tensor | float = 0.0  # the mean of xhat by channel, where only rounding keeps that from 0
 
 
 def widened(x: Tensor) -> Tensor:
@@ -143,7 +144,7 @@ def row_norm_backward(
     """dx, dweight, dbias and dgate, in the precision of the accumulator."""
     x, weight, bias, gate, _, dy, _ = given
     rank, center, eps, weight_offset, activation, floor = formula
-    xhat, pull_back, _ = _standardize(x, tuple(range(-rank, 0)), eps, center, floor)
+    xhat, pull_back, *_ = _standardize(x, tuple(range(-rank, 0)), eps, center, floor)
     g, dgate = dy.to(xhat.dtype), None
     if gate is not None:
         dgate = through_activation(g * row_affine(xhat, weight, bias, weight_offset), gate.to(g.dtype), activation)
@@ -165,11 +166,15 @@ def standardize_channels(x: Tensor, groups: int, eps: float, frozen: tuple[Tenso
         rstd = (variance + eps).rsqrt()
         return Standardized((widened(x) - mean) * rstd, lambda g: g * rstd, Moments(mean, variance, 0))
     if not groups:
-        return _standardize(x, (0, *range(2, x.dim())), eps)
+        by_batch = _standardize(x, (0, *range(2, x.dim())), eps)
+        return by_batch._replace(drift=by_batch.xhat.detach().mean((0, *range(2, x.dim())), True))
     shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     grouped = _standardize(x.reshape(shape), tuple(range(2, x.dim() + 1)), eps)
+    drift = grouped.xhat.detach().mean(tuple(range(2, x.dim() + 1)), True).expand(*shape[:3], *[1] * (x.dim() - 2))
     return grouped._replace(
-        xhat=grouped.xhat.reshape(x.shape), pull_back=lambda g: grouped.pull_back(g.reshape(shape)).reshape(x.shape)
+        xhat=grouped.xhat.reshape(x.shape),
+        pull_back=lambda g: grouped.pull_back(g.reshape(shape)).reshape(x.shape),
+        drift=drift.flatten(1, 2),
     )
 
 
@@ -184,14 +189,19 @@ def channel_norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dx, dresidual, dweight and dbias, in the precision of the accumulator."""
     _, residual, weight, bias, _, dy = given
-    xhat, pull_back, *_ = standardized
+    xhat, pull_back, _, drift = standardized
     g, dims = dy.to(xhat.dtype), (0, *range(2, dy.dim()))
     if activation.name is not None:
         is_the_result = activation.name == "relu" and residual is not None
         g = through_activation(
             g, cast(Tensor, residual) if is_the_result else channel_affine(xhat, weight, bias, residual), activation
         )
-    return pull_back(channel_affine(g, weight, None, None)), g, (g * xhat).sum(dims), g.sum(dims)
+    return (
+        pull_back(channel_affine(g, weight, None, None)),
+        g,
+        (g * xhat).sum(dims) - (g * drift).sum(dims),
+        g.sum(dims),
+    )
 
 
 def update_running(batch: Moments, mean: Tensor, var: Tensor, momentum: float, batches: Tensor | None) -> None:
