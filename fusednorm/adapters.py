@@ -19,9 +19,10 @@ from fusednorm.graph.forward import TracedForward
 from fusednorm.graph.swap import SwappedOperators
 from fusednorm.ops import distributed
 from fusednorm.ops.cache import can_be_kept
+from fusednorm.passing import Passing
 
 Adapter = Callable[..., Any]
-_registered: dict[type[nn.Module], Adapter] = {}
+_registered: dict[int, tuple[type, Adapter]] = {}  # by the class's id
 
 
 def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
@@ -40,11 +41,11 @@ def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
         raise TypeError(f"register_adapter: module_type must be a subclass of nn.Module, but got {module_type!r}")
     if not callable(forward):
         raise TypeError(f"register_adapter: forward must be callable, but got {forward!r}")
-    _registered[module_type] = forward
+    _registered[id(module_type)] = module_type, forward
 
 
 def has_adapter(kind: type) -> bool:
-    return kind in _registered
+    return id(kind) in _registered
 
 
 class Adapted:
@@ -52,6 +53,11 @@ class Adapted:
 
     _original_class: type[nn.Module]
     _has_own_formula: bool  # whether it runs a registered adapter
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The original's has run for it already, with its keywords, and may enter each class in a registry."""
+        if "_original_class" not in vars(cls):
+            super().__init_subclass__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The subclass cannot be imported by name, so a pickle names the original.
@@ -68,7 +74,7 @@ class Adapted:
 
 
 def adapted_class(original: Any) -> Any:
-    return _subclass(original, _registered.get(original))
+    return _subclass(id(original), original, _registered.get(id(original), (None, None))[1])
 
 
 def new_adapted(original: type[nn.Module]) -> nn.Module:
@@ -170,7 +176,14 @@ def _converted(original: Any) -> Adapter:
 
 
 @cache
-def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:
+def _metaclass_over(metaclass: type) -> Any:
+    if issubclass(metaclass, Passing):
+        return metaclass
+    return Passing if issubclass(Passing, metaclass) else type("Passing", (Passing, metaclass), {})
+
+
+@cache
+def _subclass(identity: int, original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:
     run = _converted(original) if adapter is None else _checked(adapter)
 
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,4 +201,5 @@ def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Mod
     # `super().forward` then reaches fusednorm's SyncBatchNorm, which unlike torch's can be traced.
     is_torchs_sync = issubclass(original, batchnorm.SyncBatchNorm) and not issubclass(original, modules.Fused)
     between = (modules.SyncBatchNorm,) if is_torchs_sync and original is not batchnorm.SyncBatchNorm else ()
-    return type(original.__name__, (Adapted, original, *between), members)
+    # Nor does the original's metaclass get to run again.
+    return type.__new__(_metaclass_over(original.__class__), original.__name__, (Adapted, original, *between), members)

@@ -4,7 +4,7 @@ The norm stays an ordinary child. If a tool replaces it, or hooks it, the contai
 same steps one by one and the result is still right.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +12,16 @@ from torch.nn import functional as F
 
 from fusednorm import compat
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ActivationName
-from fusednorm.modules import (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    Fused,
-    GroupNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    InstanceNorm3d,
-    LayerNorm,
-    RMSNorm,
-    SyncBatchNorm,
-)
+from fusednorm.modules import Fused, FusedBatchNorm, LayerNorm, RMSNorm
 from fusednorm.ops import checks
 from fusednorm.ops.activations import activate
 from fusednorm.ops.checks import FLOATS
 
-_BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
-_OTHER_NORMS = (GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RMSNorm)
-
 
 def _can_bypass(norm: nn.Module, x: Tensor) -> bool:
-    return isinstance(norm, Fused) and not (compat.has_hooks(norm) or norm._is_diverted(x))
+    """A subclass of the user's may do more than the class that it derives from."""
+    is_ours = isinstance(norm, Fused) and type(norm).__module__ == Fused.__module__
+    return is_ours and not (compat.has_hooks(norm) or cast(Any, norm)._is_diverted(x))
 
 
 def _can_fuse(x: object, residual: object) -> bool:
@@ -85,10 +72,10 @@ class NormActivation(nn.Module):
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
             if isinstance(input, Tensor) and _can_bypass(norm, input):
-                if type(norm) in _BATCH_NORMS and (residual is None or _can_fuse(input, residual)):
-                    return norm._activated(input, Activation(self.activation, self.negative_slope), residual)
-                if type(norm) in _OTHER_NORMS and residual is None:
+                if residual is None:
                     return norm._activated(input, Activation(self.activation, self.negative_slope))
+                if isinstance(norm, FusedBatchNorm) and _can_fuse(input, residual):
+                    return norm._activated(input, Activation(self.activation, self.negative_slope), residual)
         y = self.norm(input)
         if residual is not None:
             y = y + residual
@@ -120,7 +107,7 @@ class AddNorm(nn.Module):
             norm: Any = self.norm
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
-            if type(norm) in (LayerNorm, RMSNorm) and _can_fuse(input, residual) and _can_bypass(norm, input):
+            if isinstance(norm, (LayerNorm, RMSNorm)) and _can_fuse(input, residual) and _can_bypass(norm, input):
                 return norm._activated(input, NO_ACTIVATION, residual)
         total = input if residual is None else input + residual
         return self.norm(total), total

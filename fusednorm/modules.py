@@ -4,6 +4,7 @@ They need no attribute that torch's lack, so `convert` can give their class to a
 TorchScript skips each branch under `not is_scripting()`, so a scripted model needs no fusednorm.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -19,50 +20,78 @@ from fusednorm.ops.activations import activate
 from fusednorm.ops.calls import ChannelNormCall, RowNormCall
 from fusednorm.ops.channel_norm import channel_norm
 from fusednorm.ops.row_norm import row_norm
+from fusednorm.passing import Passing
 
 
-def is_stock(forward: Any) -> bool:
-    """Whether this is torch's own `forward`, and not one that a program put in its place."""
-    return getattr(forward, "__globals__", {}).get("__name__", "").startswith("torch.nn.modules.")
+def is_stock(function: Any) -> bool:
+    """Whether this is torch's own, and not one that a program put in its place."""
+    return inspect.isbuiltin(function) or getattr(function, "__globals__", {}).get("__name__", "").startswith(
+        "torch.nn."
+    )
 
 
-class Fused(nn.Module):
+def operator_of(kind: type) -> str:
+    """The name of the function that one of torch's classes calls."""
+    return kind.__name__.removeprefix("Sync").partition("Norm")[0].lower() + "_norm"
+
+
+class Fused(nn.Module, metaclass=Passing):
     """What all these classes share."""
 
     _original_class: Any
     _torch_class: Any  # the same, but that an adapted subclass has an original of its own
-    _stock_forward: Any
+    _stock: Any  # the norm's name; and torch's own forward and two functions, or None for one that was replaced
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__ == __name__ and hasattr(nn, cls.__name__):
             cls._original_class = cls._torch_class = cls.__bases__[-1]
-            forward = cls._torch_class.forward
-            cls._stock_forward = [forward if is_stock(forward) else None]  # in a list, or it would be a method
+            name = operator_of(cls)
+            found = cls._torch_class.forward, getattr(F, name), getattr(torch, name)
+            cls._stock = (name, *(function if is_stock(function) else None for function in found))
 
     def _get_name(self) -> str:
         return f"Fused{type(self).__name__}"
 
     def _is_diverted(self, input: Any) -> bool:
-        """Whether fx is tracing, or the forward of torch's class has been replaced."""
-        return isinstance(input, Proxy) or self._torch_class.forward is not self._stock_forward[0]
+        """Whether fx is tracing, or the user has put something in the way of torch's own module."""
+        if isinstance(input, Proxy) or self._is_patched():
+            return True
+        return compat.as_in_forward("function modes", compat.has_function_modes())
+
+    def _has_options(self) -> bool:
+        return getattr(self, "out_dtype", None) is not None or bool(getattr(self, "weight_offset", 0))
+
+    def _is_patched(self) -> bool:
+        name, forward, function, operator = self._stock
+        is_function_stock = getattr(F, name) is function and getattr(torch, name) is operator
+        return self._torch_class.forward is not forward or not is_function_stock
 
     def _diverted(self: Any, input: Any) -> Any:
         if compat.is_fx_leaf(self, input):
             return compat.fx_call(self, input)
-        # One written for torch's class would ignore fusednorm's options.
-        if self._is_diverted(None) and not getattr(self, "_has_own_formula", False):
+        if self._is_diverted(None) and not self._has_options():  # which torch's forward would ignore
             return self._torch_class.forward(self, input)
         return self._activated(input, NO_ACTIVATION)
 
 
 class _RowNorm(Fused):
     out_dtype: Any = None
-    __jit_unused_properties__ = ["_has_own_formula"]  # noqa: RUF012
 
-    @property
-    def _has_own_formula(self) -> bool:
-        return self.out_dtype is not None or bool(getattr(self, "weight_offset", 0))
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("out_dtype", "weight_offset"):
+            self._choose_class()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._choose_class()
+
+    def _choose_class(self) -> None:
+        """With an option that torch's class lacks, it must not pass for that."""
+        for plain, with_options in (LayerNorm, LayerNormWithOptions), (RMSNorm, RMSNormWithOptions):
+            if type(self) is plain or type(self) is with_options:
+                self.__class__ = with_options if self._has_options() else plain
 
     def extra_repr(self) -> str:
         extras = [name for name in ("weight_offset", "out_dtype") if getattr(self, name, None)]
@@ -155,6 +184,20 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
         return row_norm(call, RowOperands(x, residual, self.weight))
 
 
+class LayerNormWithOptions(LayerNorm):
+    """A `LayerNorm` becomes one while it has an `out_dtype`."""
+
+    def _get_name(self) -> str:
+        return "FusedLayerNorm"
+
+
+class RMSNormWithOptions(RMSNorm):
+    """An `RMSNorm` becomes one while it has an `out_dtype` or a `weight_offset`."""
+
+    def _get_name(self) -> str:
+        return "FusedRMSNorm"
+
+
 class GroupNorm(Fused, normalization.GroupNorm):
     """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last.
 
@@ -196,8 +239,9 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
         return self._torch_forward(input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self._normalized(input, NO_ACTIVATION)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not self._is_diverted(None):
+                return self._normalized(input, NO_ACTIVATION)
         return self._torch_norm(input)
 
     def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
@@ -343,6 +387,11 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         for parameter, value in (self.weight, 1), (self.bias, 0):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
+
+    def _is_diverted(self, input: Any) -> bool:
+        """torch's forward would make other collectives than the other ranks do."""
+        is_shared = self.training and distributed.ranks_to_sync(self.process_group) is not None
+        return isinstance(input, Proxy) or (not is_shared and super()._is_diverted(input))
 
     def __prepare_scriptable__(self) -> "SyncBatchNorm":
         if self.training:

@@ -1,5 +1,6 @@
 """Autograd's nodes, and the tensors that they save."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, cast
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusednorm.compat.modes import transforms_active
+from fusednorm.compat.modules import T
 from fusednorm.compat.names import private
 from fusednorm.compat.tensors import is_lazy, memory_of, with_memory
 
@@ -58,3 +60,30 @@ def rearrangement(node: Any) -> Callable[[Tensor], Tensor] | None:
 def is_computed_in_the_graph(tensor: Tensor) -> bool:
     """Of a traced tensor that needs a gradient. AOTAutograd gives a graph's inputs a node that only raises."""
     return tensor.grad_fn is not None and type(tensor.grad_fn).__name__ != "Error"
+
+
+def _checkpoint_of(pack: Any) -> tuple[Any, bool]:
+    """torch's record of the checkpoint that this hook serves, if it serves one, and whether that is recomputing."""
+    pack = inspect.unwrap(pack)
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or not inspect.isfunction(pack):
+        return None, False
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+def as_in_forward(question: str, answer: T) -> T:
+    """`answer`; but while a checkpoint recomputes, the one that its forward had, since other paths save other tensors.
+
+    If that had several, the checkpointed function itself decides, and will do so again.
+    """
+    if torch.compiler.is_dynamo_compiling() or (hooks := saved_tensors_hooks(False)) is None:
+        return answer
+    checkpoint, is_recomputing = _checkpoint_of(hooks[0])
+    if checkpoint is None:
+        return answer
+    answers = vars(checkpoint).setdefault(f"fusednorm's {question}", set())
+    if not is_recomputing:
+        answers.add(answer)
+    return next(iter(answers)) if len(answers) == 1 else answer

@@ -7,15 +7,17 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
-from fusednorm.compat.names import find, private
+from fusednorm.compat.names import Gone, find, private, warn_of_missing
 from fusednorm.compat.tensors import TRACED_TENSORS
 
 F = TypeVar("F", bound=Callable[..., Any])
+EXCLUDED = "_excluded_from_fusednorm"  # an attribute of a module
 
 _set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame", lambda callback: None)
 
@@ -72,6 +74,34 @@ def current_compilation() -> Any:
     """An object that is the same for all the graphs of one call of torch.compile."""
     translator = find("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")
     return current_compilation if translator is None else translator().output.compiler_fn
+
+
+def excluded_modules() -> Callable[[fx.Node], bool]:
+    """Tells whether a node of the graph that Dynamo is compiling is in a module that `convert` was to leave alone.
+
+    Modules of one class may share the graph, so it is also made to guard that the others are not excluded.
+    """
+    try:
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        output, excluded = InstructionTranslator.current_tx().output, set()
+        for key, variable in output.side_effects.id_to_variable.items():
+            if isinstance(module := vars(variable).get("value"), nn.Module) and variable.source is not None:
+                if EXCLUDED in vars(module):
+                    excluded.add(str(key))
+                else:
+                    install_guard(
+                        variable.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=EXCLUDED))
+                    )
+        # The module whose forward is compiled is on no node's stack.
+        is_the_root = any(isinstance(v, nn.Module) and EXCLUDED in vars(v) for v in [*output.local_scope.values()][:1])
+    except (AttributeError, ImportError) as error:
+        warn_of_missing(path := f"a name in torch._dynamo ({error})")
+        raise Gone(path) from error
+    return lambda node: (
+        is_the_root or any(key.partition("@")[0] in excluded for key in node.meta.get("nn_module_stack", ()))
+    )
 
 
 def is_dynamos_refusal(error: Exception) -> bool:

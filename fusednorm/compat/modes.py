@@ -41,7 +41,7 @@ def is_watched() -> bool:
 @contextmanager
 def unwatched() -> Iterator[None]:
     """The caller's modes, such as a default device or fake tensors, are off."""
-    with real_tensors(), torch.inference_mode(False), ExitStack() as modes:
+    with real_tensors(), ExitStack() as modes:
         for _ in range(_function_modes()):
             modes.enter_context(_without_the_top_mode())
         yield

@@ -42,6 +42,10 @@ def with_memory(tensor: Tensor) -> Tensor | None:
     return tensor if is_ordinary and not _is_zero(tensor) else None
 
 
+def has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def memory_of(tensor: Tensor) -> int:
     """It is the same for a tensor and its views, also if they are fake."""
     return tensor.untyped_storage()._cdata

@@ -9,18 +9,12 @@ from torch import nn
 from fusednorm import adapters, compat, modules
 from fusednorm.conversion.probe import MOST_MEMBERS, NOT_A_NORM, Finding, probe
 from fusednorm.fusions import AddNorm, NormActivation
+from fusednorm.passing import Passing
 
 _FUSED: dict[type, type[nn.Module]] = {
     vars(kind)["_original_class"]: kind
     for kind in vars(modules).values()
     if isinstance(kind, type) and "_original_class" in vars(kind)
-}
-_OPERATORS = {
-    "Layer": "layer_norm",
-    "RMS": "rms_norm",
-    "Group": "group_norm",
-    "Batch": "batch_norm",
-    "SyncBatch": "batch_norm",
 }
 
 
@@ -53,8 +47,8 @@ def can_change_class(module: nn.Module) -> bool:
 
 
 def _torch_formula(module: nn.Module) -> Finding:
-    family = next(kind.__name__ for kind in _FUSED if isinstance(module, kind)).partition("Norm")[0]
-    return Finding(f"{_OPERATORS.get(family, 'instance_norm')}(x)")
+    kind = next(kind for kind in _FUSED if isinstance(module, kind))
+    return Finding(f"{modules.operator_of(kind)}(x)")
 
 
 def _likeness(module: nn.Module) -> Any:
@@ -67,7 +61,7 @@ def _likeness(module: nn.Module) -> Any:
             if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 5)
         ]
         ranks = [(name, tensor.dim()) for name, tensor in member.named_parameters(recurse=False)]
-        parts += [type(member), *options, *ranks]
+        parts += [id(type(member)), *options, *ranks]
     return tuple(parts)
 
 
@@ -88,9 +82,9 @@ def _judge(name: str, module: nn.Module, probed: dict[Any, Finding]) -> Verdict:
     )
     if adapters.has_adapter(kind) or (isinstance(module, adapters.Adapted) and module._has_own_formula):
         finding = Finding("its registered adapter")
-    elif runs_kernels and module._is_diverted(None):  # type: ignore[operator]
-        return skipped("forward was replaced on torch's class")
-    elif runs_kernels or (kind in _FUSED and modules.is_stock(kind.forward)):
+    elif runs_kernels and module._is_patched():  # type: ignore[operator]
+        return skipped("its forward or its function was replaced in torch")
+    elif runs_kernels or (kind in _FUSED and not isinstance(kind, Passing) and modules.is_stock(kind.forward)):
         finding, new_class = _torch_formula(module), _FUSED.get(kind)
     elif isinstance(module, AddNorm | NormActivation) or sum(1 for _ in module.modules()) > MOST_MEMBERS:
         finding = NOT_A_NORM

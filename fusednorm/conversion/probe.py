@@ -127,7 +127,12 @@ def probe(module: nn.Module) -> Finding:
         return NOT_A_NORM
     read, reason = partial(_finding, is_named=is_named, holds_norms=holds_norms), "torch.compile is switched off"
     accepted: Finding | None = None
-    with compat.unwatched(), warnings.catch_warnings(action="ignore"), compat.quiet_fake_tensors():
+    with (
+        compat.unwatched(),
+        torch.inference_mode(False),
+        warnings.catch_warnings(action="ignore"),
+        compat.quiet_fake_tensors(),
+    ):
         twin = _twin(module)
         dtype = next((t.dtype for t in (*twin.parameters(), *twin.buffers()) if t.is_floating_point()), torch.float32)
         tries = _likely_arguments(twin, dtype) if compat.dynamo_is_on() else ()

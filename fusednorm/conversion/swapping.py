@@ -56,7 +56,11 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
     excluded = excluded_by(model, exclude)
     # A module that fuses the norm inside it would bypass that norm's exclusion.
     swaps = [(v.module, v.new_class) for v in found if v.new_class and excluded.isdisjoint(v.module.modules())]
+    for module in excluded:
+        if not isinstance(module, modules.Fused | adapters.Adapted):
+            vars(module)[compat.EXCLUDED] = True
     for module, fused in swaps:
+        vars(module).pop(compat.EXCLUDED, None)
         _change_class(module, fused)
         if isinstance(module, modules.GroupNorm):
             module._contiguous_on_cuda = True
@@ -71,6 +75,9 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
 
 
 def _obstacle_to_reverting(module: nn.Module) -> str | None:
+    options = [option for option in ("weight_offset", "out_dtype") if getattr(module, option, None)]
+    if options and not isinstance(module, adapters.Adapted):
+        return f"torch.nn has no {' or '.join(options)}"
     if compat.original_class(type(module)) is type(module):
         return (
             "its class has since been replaced, as parametrize and fully_shard do"
@@ -79,10 +86,7 @@ def _obstacle_to_reverting(module: nn.Module) -> str | None:
         )
     if not can_change_class(module):
         return "forward was replaced on this instance, and may call the fused one"
-    if "_synchronised_over" in vars(module):
-        return "its own class would not synchronise"
-    options = [option for option in ("weight_offset", "out_dtype") if getattr(module, option, None)]
-    return f"torch.nn has no {' or '.join(options)}" if options and isinstance(module, modules.Fused) else None
+    return "its own class would not synchronise" if "_synchronised_over" in vars(module) else None
 
 
 def revert(model: Model) -> Model:
@@ -94,6 +98,7 @@ def revert(model: Model) -> Model:
         True
     """
     for name, module in named_modules("revert", model):
+        vars(module).pop(compat.EXCLUDED, None)
         if not isinstance(module, modules.Fused | adapters.Adapted):
             continue
         if obstacle := _obstacle_to_reverting(module):

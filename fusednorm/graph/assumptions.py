@@ -37,7 +37,7 @@ class Assumptions:
 
     def __init__(self, is_given_the_ranks: bool = False) -> None:
         self.is_given_the_ranks = is_given_the_ranks  # as an argument, which Dynamo does guard
-        self._seen: set[object] = set()
+        self._seen: dict[int, object] = {}
         self._namespaces: list[Mapping[str, Any]] = []
         self._functions: list[FunctionType] = []
         self._tensor_methods: list[str] = []
@@ -70,7 +70,7 @@ class Assumptions:
         return [True] * len(guards)
 
     def _add_namespace(self, owner: Any, members: Sequence[object]) -> None:
-        if owner in self._seen:
+        if id(owner) in self._seen:
             return
         for member in members:
             function = getattr(member, "__func__", None) or getattr(member, "fget", member)
@@ -79,6 +79,6 @@ class Assumptions:
                     raise NotImplementedError("it may read a `__dict__`, which Dynamo would freeze")
                 self._functions.append(function)
                 self._as_traced[1].append(function.__code__)
-        self._seen.add(owner)
+        self._seen[id(owner)] = owner
         self._namespaces.append(vars(owner))
         self._as_traced[0].append(dict(vars(owner)))
