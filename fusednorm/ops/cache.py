@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from fusednorm import compat
 from fusednorm.kernels.contracts import SIZED_BY_THE_INPUT
 from fusednorm.kernels.layout import picker
-from fusednorm.ops import checks, traced
+from fusednorm.ops import checks, subclasses, traced
 from fusednorm.ops.dispatch import requested_backend
 
 # These bound what each planner keeps, so that ever-changing sizes do not grow memory.
@@ -84,6 +84,8 @@ def planned(planner: Planner, channel_dim: int | None = None, is_a_node: bool = 
         return by_kind(kind, len(shape) > 1 and channel_dim is not None and shape[channel_dim])
 
     def plan_anew(call: Any, given: Any, kind: Hashable = None) -> Run:
+        if subclasses.are_among(given) and requested_backend() != "torch":
+            return partial(subclasses.on_plain_tensors, partial(function, call))
         checks.memory(given)
         run, present = planner(call, given), picker(given)
         tensors = present(given)

@@ -38,6 +38,7 @@ class ChannelNormCall(NamedTuple):
     negative_slope: float = 0.01
     ranks: str | None = None  # the process group that shares BatchNorm's statistics
     contiguous_on_cuda: bool = False  # as the result of torch's GroupNorm is
+    order: tuple[int, ...] = ()  # of the result's dimensions in memory; by default, torch's
 
 
 class MomentsCall(NamedTuple):

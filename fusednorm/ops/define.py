@@ -172,8 +172,9 @@ class Pass:
         copiers = [_copier(tensor, strides.get(name)) for name, tensor in zip(given._fields, given, strict=True)]
         label = f"fusednorm::{spec.op}{self.suffix}"
         run = on_device_of(given.x, _copying(_launching(launch, allocators, label), copiers))
-        order = order_of(given.x)
-        if resize is None or strides["x"] != given.x.stride() or strides["x"] != strides_in_order(given.x.shape, order):
+        if resize is None or given.x.stride() != strides_in_order(
+            given.x.shape, order := spec.order or order_of(given.x)
+        ):
             return run
         examples, new = (_without_values(given), _without_values(results)), compat.empty_strided(given.x.device)
         others = [i for i, name in enumerate(given._fields) if name in LIKE_THE_INPUT - {"x"} and given[i] is not None]

@@ -75,7 +75,7 @@ def use_backend(name: BackendName) -> Iterator[None]:
 
 
 def requested_backend() -> str | None:
-    return choice.name or (_environment.get(_VARIABLE) and os.environ[VARIABLE])
+    return compat.as_in_forward("back end", choice.name) or (_environment.get(_VARIABLE) and os.environ[VARIABLE])
 
 
 @cache
@@ -107,7 +107,8 @@ def _can_serve(backend: str, device: torch.device, forced: bool) -> bool:
 
 def choose(device: torch.device) -> tuple[str, str]:
     """The back end for a device, and why."""
-    name = choice.name or _checked(os.environ.get(VARIABLE) or "auto", VARIABLE)
+    forced = compat.as_in_forward("back end", choice.name)
+    name = forced or _checked(os.environ.get(VARIABLE) or "auto", VARIABLE)
     if name == "auto":
         if device.type in _BY_DEVICE and _can_serve(_BY_DEVICE[device.type], device, False):
             return _BY_DEVICE[device.type], f"it serves {device.type}"
@@ -116,7 +117,7 @@ def choose(device: torch.device) -> tuple[str, str]:
         return "torch", "a meta tensor has no values"
     if name in _COMPILERS:
         _can_serve(name, device, True)
-    return name, "use_backend chose it" if choice.name else f"{VARIABLE} chose it"
+    return name, "use_backend chose it" if forced else f"{VARIABLE} chose it"
 
 
 def _foreign(tensors: Sequence[Tensor]) -> str | None:
@@ -201,6 +202,13 @@ def route(
         reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x, bare)
         chosen = chosen if reason is None else Route(Path.INLINED, chosen.backend, reason)
     return _logged(op, x, chosen)
+
+
+def runs_now(path: Path, x: Tensor) -> bool:
+    """Whether the kernels run now. A plan that saves other tensors must serve both ways to them, for checkpoints."""
+    return path is Path.KERNELS or (
+        path is Path.CUSTOM_OP and not torch.compiler.is_compiling() and type(x) in compat.PLAIN_TENSORS
+    )
 
 
 def route_backward(op: str, backend: str, given: Any) -> Route:

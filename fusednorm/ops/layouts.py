@@ -28,7 +28,8 @@ def _suggested(x: Tensor) -> Order:
 
 
 def of_row_norm(call: RowNormCall, x: Tensor) -> Order:
-    return call.order or (tuple(range(x.dim())) if call.centers else _suggested(x))
+    is_plainly_contiguous = x.dim() in (4, 5) and x.shape[1] > 1 and x.is_contiguous()
+    return call.order or (tuple(range(x.dim())) if call.centers or is_plainly_contiguous else _suggested(x))
 
 
 def of_channel_norm(call: ChannelNormCall, given: ChannelOperands) -> Order:

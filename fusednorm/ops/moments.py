@@ -158,7 +158,7 @@ def _saving(given: Operands, spec: MomentSpec) -> Saving:
 
 
 _OPERATION = Operation("FusedMoments", _FORWARD, _saving, planned(_plan_backward), BackwardOperands, differentiable=1)
-_whole = planned(lambda spec, given: _OPERATION.plan(Path.KERNELS, given, spec._replace(shape=tuple(given.x.shape))))
+_whole = planned(lambda call, given: _OPERATION.plan(call[0], given, call[1]._replace(shape=tuple(given.x.shape))))
 
 
 def _by_torch(call: MomentsCall, given: Operands) -> tuple[Tensor, Tensor | None]:
@@ -184,8 +184,8 @@ def _warning_of_no_freedom(run: Run, op: str, count: int, given: Operands) -> tu
     return run(given)
 
 
-def _in_pieces(spec: MomentSpec, cut: pieces.Cut, given: Operands) -> tuple[Tensor, Tensor]:
-    kept = spec._replace(keepdim=True)
+def _in_pieces(path: Path, spec: MomentSpec, cut: pieces.Cut, given: Operands) -> tuple[Tensor, Tensor]:
+    kept = (path, spec._replace(keepdim=True))
     return pieces.InPieces.apply(given.x, lambda piece: _whole(kept, Operands(piece)), cut, spec.dims, spec.keepdim)
 
 
@@ -206,8 +206,8 @@ def _plan(call: MomentsCall, given: Operands) -> Run:
     keeps_stats = not (backend == "triton" and compat.surely(count <= SHORT_REDUCTION))
     spec = MomentSpec(op, tuple(x.shape), dims, call.correction, root, call.keepdim, backend, keeps_stats)
     run: Run = lambda given: reference.moments(given.x, dims, call.correction, root, call.keepdim)  # noqa: E731
-    if path is Path.KERNELS and backend == "cpu" and (cut := pieces.cut_for(x, dims)):
-        run = partial(_in_pieces, spec, cut)
+    if dispatch.runs_now(path, x) and backend == "cpu" and (cut := pieces.cut_for(x, dims)):
+        run = partial(_in_pieces, path, spec, cut)
     elif path is not Path.REFERENCE:
         run = _OPERATION.plan(path, given, spec)
     has_no_freedom = not torch.compiler.is_compiling() and count <= call.correction

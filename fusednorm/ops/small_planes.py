@@ -27,7 +27,7 @@ def suit_rows(given: ChannelOperands, spec: ChannelSpec) -> bool:
     )
 
 
-def plan(given: ChannelOperands, spec: ChannelSpec) -> Run:
+def plan(path: Path, given: ChannelOperands, spec: ChannelSpec) -> Run:
     """Each group of each sample is a row, and each group has parameters of its own."""
     shape, plane = given.x.shape, math.prod(given.x.shape[2:])
     parameters = (spec.groups, shape[1] // spec.groups * plane)
@@ -50,7 +50,7 @@ def plan(given: ChannelOperands, spec: ChannelSpec) -> Run:
             place.copy_(rows.forward_alone(row_spec, whole._replace(x=piece))[0])
         return y
 
-    if not wants_grad(*given) and parameters[1] * given.x.itemsize <= SHORT_ROW:
+    if path is Path.KERNELS and not wants_grad(*given) and parameters[1] * given.x.itemsize <= SHORT_ROW:
         return run_in_pieces
-    norm = rows.OPERATION.plan(Path.KERNELS, as_rows(given), row_spec)
+    norm = rows.OPERATION.plan(path, as_rows(given), row_spec)
     return lambda given: norm(as_rows(given)).view(shape)
