@@ -1,5 +1,7 @@
 """`torch.compile(model, backend="fusednorm")`: fuses norms with their neighbours, and then runs the graph eagerly."""
 
+import re
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +10,8 @@ from itertools import count
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from fusednorm import compat
@@ -29,15 +32,20 @@ _NOTHING_FOUND = (
 _found: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
-def _checkpointing(updated: set[int]) -> Callable[..., Any]:
+def _checkpointing(buffer_places: set[int], context: dict[str, Any]) -> Callable[..., Any]:
     """Dynamo makes arguments of the buffers that a region updates, and a checkpoint refuses those once they change."""
 
     def checkpointed(region: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        buffers = {place: arguments[place] for place in updated}
-        others = [None if place in updated else argument for place, argument in enumerate(arguments)]
-        return checkpoint(lambda *given: region(*map(buffers.get, count(), given)), *others, **options)
+        buffers = {place: arguments[place] for place in buffer_places}
+        others = [None if place in buffers else argument for place, argument in enumerate(arguments)]
+        return checkpoint(lambda *given: region(*map(buffers.get, count(), given)), *others, **options | context)
 
     return checkpointed
+
+
+def _may_be_a_buffer(fake: Any) -> bool:
+    """torch's BatchNorm updates its running statistics without a trace."""
+    return isinstance(fake, Tensor) and not fake.requires_grad and (compat.was_written(fake) or fake.dim() == 1)
 
 
 def _checkpointed(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
@@ -45,9 +53,32 @@ def _checkpointed(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     for node in module.graph.nodes:
         if compat.is_checkpoint(node.target):
             region, fakes = module.get_submodule(node.args[0].target), map(fake_of, node.args[1:])
-            updated = {place for place, fake in enumerate(fakes) if compat.was_written(fake) and not fake.requires_grad}
-            node.target, node.kwargs = _checkpointing(updated), {**node.kwargs, **compat.checkpoint_options(region)}
+            buffer_places = {place for place, fake in enumerate(fakes) if _may_be_a_buffer(fake)}
+            node.target = _checkpointing(buffer_places, compat.checkpoint_options(region))
             yield cast(fx.GraphModule, region)
+
+
+def leaving_modes_on_error(module: fx.GraphModule) -> Callable[..., Any]:
+    """In a graph, a `with` block is two calls, and an error between them would skip the second."""
+    module.code  # noqa: B018 (until this is read, `forward` is a stub that would lose the traceback)
+    if not any(re.search("_enter_|grad_enabled", getattr(node.target, "__name__", "")) for node in module.graph.nodes):
+        return module.forward
+
+    def run(*inputs: Any) -> Any:
+        was_enabled = torch.is_grad_enabled()
+        try:
+            return module.forward(*inputs)
+        except BaseException as error:
+            frames = [
+                frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_locals.get("self") is module
+            ]
+            for value in reversed([value for frame in frames for value in frame.f_locals.values()]):
+                if isinstance(value, torch.autocast | torch.inference_mode):
+                    value.__exit__(None, None, None)
+            torch.set_grad_enabled(was_enabled)
+            raise
+
+    return run
 
 
 def fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str], takes_variances: bool = False) -> None:
@@ -56,7 +87,7 @@ def fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str], takes_
     if any(map(effects.reshapes_in_place, module.graph.nodes)):
         left["every norm of a graph that changes a tensor's shape or requires_grad in place"] += 1
     else:
-        reading, refusals = Reading(module.graph), dict[Node, str]()
+        reading, refusals = Reading(module.graph, compat.excluded_modules()), dict[Node, str]()
         matches = find_norms(reading.calls, refusals) or (find_variances(reading.calls) if takes_variances else [])
         fused.update(map(formula, matches))
         left.update(f"{formula(match)} apart from the {match.stopped_by}" for match in matches if match.stopped_by)
@@ -86,8 +117,8 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
     return counted
 
 
-def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """The entry point."""
+def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
+    """It takes `mode` and `options` as torch's other back ends do, and has no use for them."""
     fused, left = Counter[str](), Counter[str]()
     with suppress(compat.Gone):  # which has warned, before anything was changed
         fuse(module, fused, left)
@@ -97,9 +128,10 @@ def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callabl
     compilation = compat.current_compilation()
     is_first = compilation not in _found
     _found[compilation] = _found.get(compilation, 0) + fused.total()
+    forward = leaving_modes_on_error(module)
     if fused or not is_first:
-        return module.forward
+        return forward
     if compat.is_under_a_skipped_forward() or module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
-        return _warning_when_run_again(module.forward, compilation)
+        return _warning_when_run_again(forward, compilation)
     warnings.warn(_NOTHING_FOUND, stacklevel=2)
-    return module.forward
+    return forward

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fusednorm import compat
 from fusednorm.graph.assumptions import Assumptions
-from fusednorm.graph.backend import fuse
+from fusednorm.graph.backend import fuse, leaving_modes_on_error
 from fusednorm.ops import dispatch
 
 # Of one class: its widths and settings, in each dtype and mode. Further kinds of call run as they were written.
@@ -67,7 +67,7 @@ def _compile_and_run(
 
 def _fused(graph: fx.GraphModule) -> Forward:
     fuse(graph, Counter(), Counter(), takes_variances=True)
-    return graph.forward
+    return leaving_modes_on_error(graph)
 
 
 def reason_for(error: Exception) -> str:
@@ -122,12 +122,15 @@ class TracedForward:
         self.restarts, self.exhausted = 0, ""
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            compat.is_watched()
-            or (module._modules and compat.has_global_hooks())
-            or dispatch.requested_backend() == "torch"
-        ):
+        is_watched = compat.is_watched() or bool(module._modules and compat.has_global_hooks())
+        if compat.as_in_forward("watchers", is_watched) or dispatch.requested_backend() == "torch":
             return self.forward(module, *args, **kwargs)
+        if not is_watched:
+            return self._traced(module, args, kwargs)
+        with compat.unwatched():  # a checkpoint is recomputing what its forward ran unwatched
+            return self._traced(module, args, kwargs)
+
+    def _traced(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.assumptions.still_hold():
             self.entry, self.assumptions = _entry_to(self.forward), Assumptions(self.assumptions.is_given_the_ranks)
             self.restarts += 1
@@ -138,9 +141,12 @@ class TracedForward:
     def _first_of_its_kind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values, entry = (*args, *kwargs.values()), self.entry
         kind: Hashable = (module.training, torch.is_grad_enabled(), *kwargs, *map(type, values))
-        if kind in _failures.get(module, ()) or not _can_be_traced(values):
+        if kind in _failures.get(module, ()):
             return self.forward(module, *args, **kwargs)
-        if not (reason := self.exhausted):
+        others = [type(v).__name__ for v in values if isinstance(v, Tensor) and type(v) not in compat.PLAIN_TENSORS]
+        if not (reason := f"its input is a {others[0]}" if others else self.exhausted):
+            if not _can_be_traced(values):
+                return self.forward(module, *args, **kwargs)
             try:
                 return _compile_and_run(entry, _fused, self.assumptions, module, args, kwargs)
             except Exception as error:

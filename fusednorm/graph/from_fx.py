@@ -1,6 +1,7 @@
 """Reads a graph of Dynamo's as the graph that the matcher knows."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,10 @@ _SPELLINGS: dict[Any, Any] = {
     torch.rms_norm: F.rms_norm,
 }
 _MAY_BE_VIEWS = ("cast", "reshape", "permute", "index")
+
+
+def _excluded() -> None:
+    """It stands for each call in a module that `convert` was told to leave alone."""
 
 
 def fake_of(node: Any) -> Any:
@@ -52,7 +57,8 @@ def _follow_writes(graph: fx.Graph) -> None:
 class Reading:
     """Its `calls` have concrete sizes. Two sizes that meet in an operator are equal in them only if they always are."""
 
-    def __init__(self, source: fx.Graph) -> None:
+    def __init__(self, source: fx.Graph, is_excluded: Callable[[fx.Node], bool] = lambda _: False) -> None:
+        self._is_excluded = is_excluded
         _follow_writes(source)
         self.calls: list[Node] = []
         self.nodes: dict[fx.Node, Node] = {}  # a cast that does nothing has the node of its operand
@@ -94,6 +100,8 @@ class Reading:
             return
         if origin.op != "output":
             self._describe(node, origin)
+            if self._is_excluded(origin):
+                node.function = _excluded
             node.follows_input = any(operand.follows_input for operand in operands)
             is_known = not node.writes or effects.updated_statistics(origin) is not None
             node.is_new = is_new and is_known and node.name not in _MAY_BE_VIEWS

@@ -110,6 +110,8 @@ def _reduction(node: Any, name: str) -> tuple[Node, tuple[int, ...]] | None:
     dims = (dim,) if type(dim) is int else dim
     if given.pop("keepdim", False) is not True or given not in biased or not isinstance(dims, tuple | list) or not dims:
         return None
+    if not all(type(d) is int for d in dims):  # Dynamo makes a symbol of one that has changed
+        return None
     return x, tuple(sorted(d % x.value.dim() for d in dims)) if x.value.dim() else ()
 
 
