@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import fusednorm
 from fusednorm import functional as fn
-from fusednorm.train.tables import Page
+from fusednorm.tables import Page
 
 from .settings import Settings
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fusednorm.measuring import describe
+from fusednorm.tables import Page
 from fusednorm.train.records import write_json
-from fusednorm.train.tables import Page
 
 from . import speed_plots, speed_report
 from .settings import Settings

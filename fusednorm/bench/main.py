@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from omegaconf import DictConfig
 
+from fusednorm.tables import Page
 from fusednorm.train import records
 from fusednorm.train.command import backend_for, run_command
 from fusednorm.train.help import keys
 from fusednorm.train.settings import typed
-from fusednorm.train.tables import Page
 
 from . import accuracy, coverage, host, memory, models, speed, tuning
 from .public_models import MODELS

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from fusednorm.measuring import Ratio
-from fusednorm.train.tables import Page
+from fusednorm.tables import Page
 
 from .shapes import dimensions
 from .timing import SPEEDUP, Times, mean_speedup, speedup_of

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import fusednorm
+from fusednorm.tables import Page
 from fusednorm.train.measure import saved_bytes
 from fusednorm.train.models import Norms, ResidualBlock, TransformerBlock
-from fusednorm.train.tables import Page
 
 from .settings import Settings
 

@@ -23,8 +23,8 @@ from fusednorm.train import records
 
 STEP_SECONDS = 450
 REPORTED_LINES = 90
-PARITY = ["tests/test_row_norms.py", "tests/test_channel_norms.py", "tests/test_moments.py"]
-GRAPHS = "tests/test_gpu_stack.py"
+PARITY = [f"tests/kernels/test_{name}.py" for name in ("row_norms", "channel_norms", "moments")]
+GRAPHS = "tests/ecosystem/test_gpu_stack.py"
 BRIEFLY = "trainer.max_steps=30 trainer.eval_every=30 timing.steps=20"
 TINY_BENCH = "shapes=[tiny,tiny_nhwc] rounds=1"
 TINY_RUN = "trainer.max_steps=2 timing.steps=1 timing.warmup_steps=1 optimizer.lr=1e-6"

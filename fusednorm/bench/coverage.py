@@ -25,7 +25,7 @@ import fusednorm
 from fusednorm import compat
 from fusednorm.ops.cache import forget_plans
 from fusednorm.ops.dispatch import logger
-from fusednorm.train.tables import Page
+from fusednorm.tables import Page
 
 from .settings import Settings
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusednorm.measuring import Ratio, describe, median_ratio, seconds_of, speedup
+from fusednorm.measuring import Ratio, in_turns, median_ratio, seconds_of, speedup
 
 Sampler = Callable[[], float]  # microseconds for one call
 Times = dict[str, Any]  # of one contender
@@ -45,15 +45,7 @@ def graph_sampler(step: Callable[[], object]) -> Sampler:
 
 def interleave(samplers: dict[str, Sampler], rounds: int) -> tuple[dict[str, Times], dict[str, str]]:
     """The samples of each sampler, in a new order each round; and why any dropped out."""
-    samples: dict[str, list[float]] = {name: [] for name in samplers}
-    failures, shuffler = {}, np.random.default_rng(0)
-    for _ in range(rounds):
-        for name in shuffler.permutation(list(samples)).tolist():
-            try:
-                samples[name].append(samplers[name]())
-            except Exception as error:
-                failures[name] = describe(error)
-                del samples[name]
+    samples = in_turns(samplers, rounds, failures := dict[str, str]())
     return {name: _summarized(times) for name, times in samples.items()}, failures
 
 

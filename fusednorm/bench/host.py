@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import fusednorm
-from fusednorm.train.tables import Page
+from fusednorm.tables import Page
 
 from .settings import Settings
 from .shapes import dimensions

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusednorm
 from fusednorm.measuring import Memory, describe, memory_of, seconds_of
+from fusednorm.tables import Page
 from fusednorm.train.records import write_json
-from fusednorm.train.tables import Page
 
 from .public_models import MODELS, PublicModel
 from .settings import Settings

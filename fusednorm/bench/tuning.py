@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusednorm.measuring import describe
 from fusednorm.ops.cache import forget_plans
+from fusednorm.tables import Page
 from fusednorm.train.records import write_json
 from fusednorm.train.settings import UsageError
-from fusednorm.train.tables import Page
 
 from .settings import Settings
 from .shapes import Shape, written
