@@ -6,7 +6,7 @@ import sys
 
 import fusednorm
 
-_EXTRA = ("hydra", "lightning", "matplotlib", "rich", "sklearn", "PIL")
+_EXTRA = ("hydra", "lightning", "matplotlib", "sklearn", "PIL")
 
 
 def missing_modules() -> list[str]:

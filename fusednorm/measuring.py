@@ -59,12 +59,20 @@ def seconds_of(step: Callable[[], object], device: torch.device, calls: int = 1)
     return (now(device) - start) / calls
 
 
-def in_turns(samplers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """A sample from each in every round, in a new order."""
+def in_turns(
+    samplers: Mapping[str, Callable[[], float]], rounds: int, failures: dict[str, str] | None = None
+) -> dict[str, list[float]]:
+    """A sample from each in every round, in a new order. Given `failures`, one that raises is noted and drops out."""
     samples, shuffler = {name: list[float]() for name in samplers}, random.Random(0)
     for _ in range(rounds):
-        for name in shuffler.sample(list(samplers), len(samplers)):
-            samples[name].append(samplers[name]())
+        for name in shuffler.sample(list(samples), len(samples)):
+            try:
+                samples[name].append(samplers[name]())
+            except Exception as error:
+                if failures is None:
+                    raise
+                failures[name] = describe(error)
+                del samples[name]
     return samples
 
 

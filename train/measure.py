@@ -1,12 +1,13 @@
 """Step time, memory saved for backward, and a check of the gradients."""
 
 from collections.abc import Callable, Iterable
+from itertools import count
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fusednorm.measuring import memory_of, now
+from fusednorm.measuring import in_turns, memory_of, now
 
 from .data import Batch
 from .experiment import Experiment, loss_of
@@ -64,20 +65,21 @@ class Stepper:
 
 
 def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[str, tuple[list[float], int]]:
-    """Each norm's step times and saved bytes. The norms take turns, and swap places after every batch."""
+    """Each norm's step times and saved bytes. The norms take turns on the same batches."""
     settings = experiment.settings
     batches = experiment.batches(settings.seeds[0], rank)
-    order = list(settings.norm.names)
     torch.compiler.reset()
-    steppers = {norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device)) for norm in order}
-    times: dict[str, list[float]] = {norm: [] for norm in order}
+    steppers = {
+        norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device)) for norm in settings.norm.names
+    }
     warmup, steps = (min(n, settings.trainer.max_steps) for n in (settings.timing.warmup_steps, settings.timing.steps))
-    for step in range(warmup + steps):
-        batch = experiment.placed(batches[step], device)
-        for norm in order:
-            times[norm].append(steppers[norm].timed_step(batch))
-        order.reverse()
-    return {norm: (times[norm][warmup:], steppers[norm].saved_bytes) for norm in order}
+
+    def sampler(stepper: Stepper) -> Callable[[], float]:
+        numbers = count()
+        return lambda: stepper.timed_step(experiment.placed(batches[next(numbers)], device))
+
+    times = in_turns({norm: sampler(stepper) for norm, stepper in steppers.items()}, warmup + steps)
+    return {norm: (times[norm][warmup:], steppers[norm].saved_bytes) for norm in steppers}
 
 
 def gradient_error(experiment: Experiment, device: torch.device) -> float:

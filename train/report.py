@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from rich.console import Console
-from rich.table import Table
 
 from fusednorm.measuring import Ratio, speedup
+from fusednorm.tables import Page
 
 from . import records
 from .experiment import Experiment
 from .fit import History, layer_sync
 from .settings import ONE_LINERS
-from .tables import Page
 
 COLORS = {"fused": "#d95f02", "torch": "#1f78b4"}
 MIB = 2**20
@@ -94,27 +92,20 @@ def show_and_save(results: dict[str, Any], folder: Path) -> None:
         rows["peak GPU memory, MiB"] = lambda r: f"{r['peak_memory_bytes'] / MIB:,.0f}"
     if results["processes"] > 1:
         rows["BatchNorm across processes"] = lambda r: "yes" if r["sync_batchnorm"] else "no"
-    table, page = Table("", *norms), Page(folder, _title(results).replace("\n", "; "), shown=False)
-    page.table("", *norms)
-    for label, cell in rows.items():
-        table.add_row(*(cells := [label, *(cell(results[norm]) for norm in norms)]))
-        page.row(*cells)
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.print(f"\n{_title(results)}", soft_wrap=True)
-    console.print(table)
-    lines: list[tuple[str, str | None]] = []
+    page = Page(folder, _title(results).replace("\n", "; "))
+    cells = {label: [cell(results[norm]) for norm in norms] for label, cell in rows.items()}
+    width = max(len(text) for texts in cells.values() for text in texts)
+    page.table(" " * max(map(len, rows)), *(norm.ljust(width) for norm in norms))
+    for label, texts in cells.items():
+        page.row(label, *texts)
     if "fused" in norms:
         uses = ", ".join(results["one_liners"]) or "fusions that are hand-placed in this built-in model; see one_liners"
-        lines.append((f"the fused side uses {uses}", None))
+        page.paragraph(f"the fused side uses {uses}")
     if "speedup" in results:
-        lines.append((f"speed-up over torch, with its 95% interval: {Ratio(**results['speedup'])}", None))
+        page.paragraph(f"speed-up over torch, with its 95% interval: {Ratio(**results['speedup'])}")
     for check in results["verdict"]["checks"]:
-        word, style = ("PASS", "green") if check["passed"] else ("FAIL", "bold red")
-        lines.append((f"{word} {check['name']}: {check['detail']}", style))
-    for text, look in lines:
-        console.print(text, style=look, soft_wrap=True)
-        page.paragraph(text)
-    console.print(f"results.json, results.md, report.png, logs and checkpoints are in {folder}", soft_wrap=True)
+        page.paragraph(f"{'PASS' if check['passed'] else 'FAIL'} {check['name']}: {check['detail']}")
+    print(f"\nresults.json, results.md, report.png, logs and checkpoints are in {folder}")
 
 
 def _smoothed(values: list[float]) -> np.ndarray:

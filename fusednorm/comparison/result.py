@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from fusednorm.measuring import Ratio, speedup
+from fusednorm.tables import aligned
 
 TORCH, CONVERT, FUSED, RECOMPUTING = "torch", "convert", "fused", "fused + recompute"
 _COMPILED = 'torch.compile(fusednorm.convert(model), backend="fusednorm")'
@@ -82,11 +83,7 @@ class Comparison:
     def __repr__(self) -> str:
         table = [["", "output error", "gradient error", "step, ms", "peak, MiB", "speed-up (95% interval)"]]
         table += map(self._cells, self.rows)
-        first, *widths, _ = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = [
-            "  ".join([name.ljust(first), *map(str.rjust, figures, widths), gain]).rstrip()
-            for name, *figures, gain in table
-        ]
+        lines = aligned(table, figures=range(1, 5))
         lines += ["", *self.notes, *(f"{name} failed: {row.failure}" for name, row in self.rows.items() if row.failure)]
         if self.norm_share:
             share = (

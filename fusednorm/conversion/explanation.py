@@ -7,6 +7,7 @@ from torch import nn
 from fusednorm import adapters
 from fusednorm.conversion.choosing import Verdict, verdicts
 from fusednorm.graph.forward import obstacle_for
+from fusednorm.tables import aligned
 
 _FAST_PATH = "; but in eval under no_grad, torch's fast path for the layer does not call it"
 
@@ -56,7 +57,6 @@ def explain(model: nn.Module) -> str:
         groups[type(verdict.module).__name__, _status(verdict, bypassed)].append(verdict.name or "(model)")
     rows = [("module", "class", "status")]
     rows += [(names[0], kind + f"×{len(names)}" * (len(names) > 1), status) for (kind, status), names in groups.items()]
-    names, classes = (max(len(row[column]) for row in rows) for column in (0, 1))
     norms = [verdict for verdict in found if verdict.finding.is_norm]
     summary = f"{sum(verdict.is_fused for verdict in norms)} of {len(norms)} fused"
-    return _Table("\n".join([*(f"{name:{names}}  {kind:{classes}}  {status}" for name, kind, status in rows), summary]))
+    return _Table("\n".join([*aligned(rows), summary]))

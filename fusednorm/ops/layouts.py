@@ -28,8 +28,7 @@ def _suggested(x: Tensor) -> Order:
 
 
 def of_row_norm(call: RowNormCall, x: Tensor) -> Order:
-    is_plainly_contiguous = x.dim() in (4, 5) and x.shape[1] > 1 and x.is_contiguous()
-    return call.order or (tuple(range(x.dim())) if call.centers or is_plainly_contiguous else _suggested(x))
+    return call.order or (tuple(range(x.dim())) if call.centers or x.is_contiguous() else _suggested(x))
 
 
 def of_channel_norm(call: ChannelNormCall, given: ChannelOperands) -> Order:

@@ -167,14 +167,14 @@ def standardize_channels(x: Tensor, groups: int, eps: float, frozen: tuple[Tenso
         return Standardized((widened(x) - mean) * rstd, lambda g: g * rstd, Moments(mean, variance, 0))
     if not groups:
         by_batch = _standardize(x, (0, *range(2, x.dim())), eps)
-        return by_batch._replace(drift=by_batch.xhat.detach().mean((0, *range(2, x.dim())), True))
+        return by_batch._replace(drift=by_batch.xhat.detach().mean((0, *range(2, x.dim())), True).nan_to_num(0))
     shape = (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     grouped = _standardize(x.reshape(shape), tuple(range(2, x.dim() + 1)), eps)
     drift = grouped.xhat.detach().mean(tuple(range(2, x.dim() + 1)), True).expand(*shape[:3], *[1] * (x.dim() - 2))
     return grouped._replace(
         xhat=grouped.xhat.reshape(x.shape),
         pull_back=lambda g: grouped.pull_back(g.reshape(shape)).reshape(x.shape),
-        drift=drift.flatten(1, 2),
+        drift=drift.flatten(1, 2).nan_to_num(0),
     )
 
 

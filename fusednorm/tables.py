@@ -1,6 +1,7 @@
-"""A run's tables in Markdown, shown and saved a line at a time, so that a run that is stopped keeps them."""
+"""Tables as plain text, and as pages of Markdown."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 MARKDOWN_FILE = "results.md"
@@ -11,15 +12,23 @@ def escaped(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
+def aligned(rows: Sequence[Sequence[str]], figures: Sequence[int] = ()) -> list[str]:
+    """The lines of a table in plain text. The columns of `figures` are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = [">" if column in figures else "<" for column in range(len(widths))]
+    return ["  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in rows]
+
+
 class Page:
-    def __init__(self, folder: Path, title: str, shown: bool = True) -> None:
-        self.folder, self.path, self.shown, self.widths = folder, folder / MARKDOWN_FILE, shown, list[int]()
+    """It is shown and saved a line at a time, so that a run that is stopped keeps what it had."""
+
+    def __init__(self, folder: Path, title: str) -> None:
+        self.folder, self.path, self.widths = folder, folder / MARKDOWN_FILE, list[int]()
         self.path.write_text("", encoding="utf-8")
         self._write(title, f"# {escaped(title)}")
 
     def _write(self, text: str, markdown: str) -> None:
-        if self.shown:
-            print(text, flush=True)
+        print(text, flush=True)
         with self.path.open("a", encoding="utf-8") as file:
             file.write(markdown + "\n")
 
