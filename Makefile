@@ -5,7 +5,7 @@ PYTEST = -m pytest -n auto --maxprocesses 8 --dist loadgroup --no-loadscope-reor
 # Where `make check-gpu` finds python. With BIN= it uses the PATH and installs nothing.
 BIN ?= $(VENV)/bin/
 
-.PHONY: train bench test test-oldest lint check-gpu rehearse-gpu
+.PHONY: train bench test test-all test-oldest lint check-gpu rehearse-gpu
 
 train: $(VENV)/.train
 	$(VENV)/bin/fusednorm-train $(ARGS)
@@ -14,6 +14,9 @@ bench: $(VENV)/.train
 	$(VENV)/bin/fusednorm-bench $(ARGS)
 
 test: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
 test-oldest: $(OLDEST)/.oldest

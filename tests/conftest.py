@@ -43,6 +43,21 @@ KERNEL_TESTS = (
 )
 
 
+# `make test` leaves out these files, but for the tests named after them, which keep their layer checked.
+SLOW_FILES = {
+    "bench": ["test_any_shape_goes_to_each_op_that_can_take_it"],
+    "distributed": [],
+    "load": [],
+    "real_models": ["test_language_models"],
+    "torch_stack": ["test_opcheck_on_every_op_as_it_is_really_called"],
+    "train": ["test_a_run_trains_both_norms_alike_and_reports"],
+    "train_any_model": [],
+    "train_resume": ["test_a_finished_run_of_an_earlier_release_opens_whole"],
+    "triton_builds": [],
+    "tuning": ["test_a_damaged_or_foreign_file_is_ignored_with_one_warning"],
+}
+
+
 def _covering_every_pair(items):
     """A few of these tests, in which any two parameters still meet in all their values."""
     pairs = {
@@ -59,6 +74,9 @@ def _covering_every_pair(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.originalname not in SLOW_FILES.get(item.path.stem.removeprefix("test_"), [item.originalname]):
+            item.add_marker(pytest.mark.slow)
     if torch.cuda.is_available():
         return
     grids = defaultdict(list)

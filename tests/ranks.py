@@ -114,7 +114,9 @@ def reference_back_end_and_second_derivatives():
 
 
 class Foreign(torch.Tensor):
-    pass
+    """With a `__torch_function__` of its own, it is left to torch."""
+
+    __torch_function__ = classmethod(torch.Tensor.__torch_function__.__func__)
 
 
 @contextlib.contextmanager

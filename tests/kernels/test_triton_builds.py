@@ -32,7 +32,7 @@ on_sm_90 = pytest.mark.xdist_group("sm_90")
 
 @functools.cache
 def launches(arch):
-    return json.loads(run_python(Path(__file__).with_name("compile_for_gpu.py"), arch, TRITON_INTERPRET="0").stdout)
+    return json.loads(run_python(Path(__file__).parents[1] / "compile_for_gpu.py", arch, TRITON_INTERPRET="0").stdout)
 
 
 def launches_of(*kernels):

@@ -159,7 +159,7 @@ def test_a_damaged_or_wrong_file_is_named(workspace, path, spoil):
 
 
 def test_a_run_interrupted_under_release_0_1_resumes(tmp_path):
-    stored = Path(__file__).with_name("stored") / "run_0_1"
+    stored = Path(__file__).parents[1] / "stored" / "run_0_1"
     results = run("train", tmp_path, f"resume={stored}")
     assert len(log(tmp_path)) == results["settings"]["trainer"]["max_steps"] == 4
     assert [float(row["train_loss"]) for row in log(tmp_path)[:2]] == torch.load(stored / "fused/seed0/last.ckpt")[
@@ -169,7 +169,7 @@ def test_a_run_interrupted_under_release_0_1_resumes(tmp_path):
 
 
 def test_a_finished_run_of_an_earlier_release_opens_whole(tmp_path):
-    stored = Path(__file__).with_name("stored") / "run_with_one_liners"
+    stored = Path(__file__).parents[1] / "stored" / "run_with_one_liners"
     before, results = json.loads((stored / "results.json").read_text()), run("train", tmp_path, f"resume={stored}")
     assert results["settings"]["one_liners"] == ["convert", "backend", "recompute"]
     assert all(results[norm]["val_loss"] == before[norm]["val_loss"] for norm in ("fused", "torch"))

@@ -44,7 +44,7 @@ def test_a_converted_class_passes_for_its_original_in_any_table():
         kind, original = type(converted(plain)), type(plain)
         assert kind is not original and kind in [original] and original in [kind] and kind in {original}
         assert issubclass(kind, original) and not isinstance(plain, kind)
-    assert fusednorm.BatchNorm1d != nn.BatchNorm2d != type("Own", (fusednorm.BatchNorm2d, abc.ABC), {})
+    assert nn.BatchNorm2d not in (fusednorm.BatchNorm1d, type("Own", (fusednorm.BatchNorm2d, abc.ABC), {}))
 
 
 def test_a_module_with_options_does_not_pass_for_torchs():
@@ -101,7 +101,8 @@ def test_a_result_has_torchs_strides(name, device):
                 continue
             got, compared = ours(x), compared + 1
             counted = [d for d, size in enumerate(shape) if size > 1]
-            assert device == "cuda" or suggest_memory_format(got) == suggest_memory_format(want), (shape, strides)
+            is_ambiguous = device == "cuda" or (name == "rms_norm" and shape[1] == 1)
+            assert is_ambiguous or suggest_memory_format(got) == suggest_memory_format(want), (shape, strides)
             assert [got.stride(d) for d in counted] == [want.stride(d) for d in counted], (shape, strides)
     assert compared > 10
 

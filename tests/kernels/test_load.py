@@ -140,14 +140,15 @@ def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
 def test_scratch_stays_under_a_tenth_of_a_large_input(backend, fresh_plans, monkeypatch, name, shape):
     binder = launch.Pipeline if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch").Build
     monkeypatch.setattr(binder, "bind", lambda *_, **__: lambda *_: None)  # only the allocations matter
-    allocator, allocated = compat.allocator, []
+    allocator, allocated = compat.empty_strided, []
 
-    def counted(*layout):
-        return lambda: allocated.append(allocator(*layout)()) or allocated[-1]
+    def counted(device):
+        return lambda *layout: allocated.append(allocator(device)(*layout)) or allocated[-1]
 
     x = torch.empty(shape, dtype=torch.bfloat16, device=helpers.DEVICE, requires_grad=True)
     weight = x.new_ones(shape[1], requires_grad=True)
-    monkeypatch.setattr(compat, "allocator", counted)
+    for module in compat, compat.tensors:
+        monkeypatch.setattr(module, "empty_strided", counted)
     torch.autograd.grad(CASES[name].fused(x, weight, weight), x, x.detach())
     assert 0 < sum(t.nbytes for t in allocated if t.dtype == torch.float32) < x.nbytes / 10
 

@@ -63,7 +63,7 @@ def test_the_plot_has_a_mark_for_every_shape_however_small_or_broken(tmp_path, m
 
 
 def test_text_stays_text_in_markdown(tmp_path):
-    from fusednorm.train.tables import Page
+    from fusednorm.tables import Page
 
     page = Page(tmp_path, "<b>*a*\n_b_ c_d")
     page.table("one", "two")

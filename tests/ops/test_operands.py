@@ -167,7 +167,7 @@ def test_onednn_tensors_take_torchs_path():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_quantising_a_converted_model_gets_advice_that_works():
+def test_a_converted_model_is_quantised_and_a_norm_with_options_gets_advice():
     from torch.ao import quantization
 
     model, x = nn.Sequential(quantization.QuantStub(), nn.LayerNorm(8), quantization.DeQuantStub()).eval(), randn(16, 8)
@@ -178,7 +178,7 @@ def test_quantising_a_converted_model_gets_advice_that_works():
         return quantization.convert(observed)(x)
 
     fusednorm.convert(model)
+    assert_near(quantised(), want, 0.1)
+    model[1].out_dtype = torch.float32
     with pytest.raises(NotImplementedError, match=r"fusednorm\.revert"):
         quantised()
-    fusednorm.revert(model)
-    assert_near(quantised(), want, 0.1)

@@ -5,7 +5,7 @@ import pytest
 import fusednorm
 from commands import call, needs_extra
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 @pytest.mark.parametrize("command", ["train", "bench"])

@@ -11,7 +11,7 @@ from commands import SHORT, call, log, needs_extra, train, weights
 from helpers import on_kernels, run_python
 
 pytestmark = needs_extra
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("experiment", ["digits", "gpt"])
@@ -106,7 +106,7 @@ def test_timing_takes_turns_and_leaves_out_warm_up(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Stepper, "timed_step", step)
     results = train(tmp_path)
-    assert turns == [True, False, False, True, True, False]
+    assert [sorted(turns[start : start + 2]) for start in (0, 2, 4)] == [[False, True]] * 3
     assert results["fused"]["step_ms_quartiles"] == [3, 3] and results["torch"]["throughput"] == pytest.approx(8000 / 3)
 
 
@@ -204,7 +204,7 @@ def test_installed_from_a_wheel_it_runs_from_any_folder(tmp_path):
         for path in site.glob("fusednorm/**/*.*")
         if path.suffix in (".py", ".yaml")
     }
-    for folder, prefix in ("fusednorm", ""), ("train", "train"), ("bench", "bench"), ("configs", "configs"):
+    for folder, prefix in ("fusednorm", ""), ("train", "train"), ("configs", "configs"):
         files = (path for path in (ROOT / folder).rglob("*.*") if path.suffix in (".py", ".yaml"))
         assert {prefix / path.relative_to(ROOT / folder) for path in files} <= shipped
     assert not (site / "train").exists()

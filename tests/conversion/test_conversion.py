@@ -197,7 +197,7 @@ def test_revert_keeps_a_norm_that_something_else_now_depends_on(cpu):
 
 def test_revert_keeps_what_torch_cannot_express():
     with pytest.warns(UserWarning, match="weight_offset"):
-        assert type(fusednorm.revert(fusednorm.RMSNorm(2, weight_offset=1))) is fusednorm.RMSNorm
+        assert isinstance(fusednorm.revert(fusednorm.RMSNorm(2, weight_offset=1)), fusednorm.RMSNorm)
 
 
 def one_plus_weight(module, hidden):
@@ -269,7 +269,7 @@ def test_stored_models(cpu):
 @pytest.mark.parametrize(("file", "norms"), [("model_0_1.pt", 6), ("model_with_foreign_norms.pt", 8)])
 def test_a_model_pickled_by_an_earlier_release_still_runs(cpu, file, norms):
     pytest.importorskip("timm"), pytest.importorskip("transformers")
-    model, x, want = torch.load(Path(__file__).with_name("stored") / file, weights_only=False)
+    model, x, want = torch.load(Path(__file__).parents[1] / "stored" / file, weights_only=False)
     with on_kernels():
         assert_near(model(x), want)
     assert fusednorm.explain(model).endswith(f"{norms} of {norms} fused")

@@ -134,6 +134,7 @@ def test_a_warning_points_at_the_callers_line(cpu):
 
 
 LAYERS = [
+    "tables",
     "compat",
     "kernels.forks",
     "kernels.pages",
@@ -201,6 +202,7 @@ LAYERS = [
     "lightning",
     "",
     "commands",
+    "train",
 ]
 
 
