@@ -1,8 +1,11 @@
 """Autograd's nodes, and the tensors that they save."""
 
+import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -13,6 +16,10 @@ from fusednorm.compat.modules import T
 from fusednorm.compat.names import private
 from fusednorm.compat.tensors import is_lazy, memory_of, with_memory
 
+# The hooks of `recompute_norms`.
+transparent_hooks: set[Callable[..., Any]] = set()
+assert_on_the_device = private("torch._assert_async", lambda *_: None)
+_use_count = private("torch._C._storage_Use_Count", lambda _: 2)
 saved_tensors_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 
 
@@ -36,9 +43,70 @@ def is_plain_view(tensor: Tensor, base: Tensor) -> bool:
     return with_memory(tensor) is tensor and not is_lazy(tensor) and memory_of(tensor) == memory_of(base)
 
 
-def is_direct(node: Any) -> bool:
-    """Whether the autograd node is that of a Function given to `direct_apply`."""
-    return "apply" in vars(type(node)) and isinstance(node, torch.autograd.function.BackwardCFunction)
+def witness_of(tensor: Tensor) -> Tensor:
+    """It goes on sharing the tensor's count of changes, but not its memory."""
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    return witness
+
+
+def is_sole_owner(storage: Any) -> bool:
+    """Whether no tensor uses this memory any more."""
+    return _use_count(storage._cdata) == 1
+
+
+def after_backward(callback: Callable[[], None]) -> bool:
+    """False if no backward is running."""
+    try:
+        cast(Any, torch.autograd.Variable)._execution_engine.queue_callback(callback)
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def age_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def result_of(node: Any, place: int = 0) -> Any:
+    """It has the shape, dtype and device of what the node's operator gave."""
+    metadata = node._input_metadata[place]
+    return SimpleNamespace(shape=metadata.shape, dtype=metadata.dtype, device=getattr(metadata, "device", None))
+
+
+def saved_by(node: Any, name: str) -> Any:
+    return getattr(node, f"_saved_{name}")
+
+
+def saved_tensor(node: Any, name: str) -> Tensor | None:
+    """None if it was not saved, was changed or freed, or is behind a hook that reading it would set off."""
+    try:
+        hook = getattr(node, f"_raw_saved_{name}").unpack_hook
+        is_readable = hook is None or (
+            hook in transparent_hooks and hasattr(getattr(node, f"_raw_saved_{name}").data, "tensor")
+        )
+        return saved_by(node, name) if is_readable else None
+    except (AttributeError, RuntimeError):
+        return None
+
+
+@functools.cache
+def _slot_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def unhooked_slots(node: Any) -> Iterator[tuple[Any, Tensor]]:
+    """Each of the node's saved tensors that has no hook yet, with the slot that holds it."""
+    for name in _slot_names(node.__class__):
+        with suppress(AttributeError, RuntimeError):  # it was changed, or freed
+            found = getattr(node, f"_raw_saved_{name}")
+            slots = found if isinstance(found, tuple) else (found,)
+            if all(slot is None or slot.unpack_hook is None for slot in slots):
+                tensors = (
+                    node.saved_tensors if name == "tensors" and hasattr(node, "saved_tensors") else saved_by(node, name)
+                )
+                pairs = zip(slots, tensors if isinstance(found, tuple) else (tensors,), strict=True)
+                yield from ((slot, tensor) for slot, tensor in pairs if tensor is not None)
 
 
 def is_copy(node: Any) -> bool:
@@ -55,11 +123,6 @@ def rearrangement(node: Any) -> Callable[[Tensor], Tensor] | None:
     saved = (node._saved_dim0, node._saved_dim1) if name == "TransposeBackward0" else node._saved_dims
     dims = [dim - 2**64 * (dim >= 2**63) for dim in saved]  # torch reads them back unsigned
     return operator.methodcaller("transpose" if name == "TransposeBackward0" else "permute", *dims)
-
-
-def is_computed_in_the_graph(tensor: Tensor) -> bool:
-    """Of a traced tensor that needs a gradient. AOTAutograd gives a graph's inputs a node that only raises."""
-    return tensor.grad_fn is not None and type(tensor.grad_fn).__name__ != "Error"
 
 
 def _checkpoint_of(pack: Any) -> tuple[Any, bool]:

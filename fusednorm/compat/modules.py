@@ -40,6 +40,10 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def original_class(kind: type) -> type[nn.Module]:
     """The class that a module had before it was converted."""
     return vars(kind).get("_original_class", kind)
