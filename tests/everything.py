@@ -34,13 +34,13 @@ def image(batch=3, seed=0):
 
 
 def assert_same_step(model, twin, run, x, replayed=False):
-    """Compiled for a GPU, the norms are inlined, and only `std_mean` is sure to reach a kernel."""
+    """Compiled for a GPU, the row norms are inlined, and reach no kernel of ours."""
     results = []
     for module, call in (model, run), (twin, twin):
         leaf = x.detach().requires_grad_()
         primitives = ("moments", "channels_backward", "rows_forward", "rows_backward")
         if x.is_cuda and module is model:
-            primitives = ("moments", "moments_backward")
+            primitives = ("moments", "channels_backward")
         with contextlib.nullcontext() if replayed and module is model else on_kernels(*primitives):
             y = call(leaf)
             results.append([y, *torch.autograd.grad(y.sin().sum(), [leaf, *module.parameters()]), *module.buffers()])

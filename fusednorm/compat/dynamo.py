@@ -1,23 +1,27 @@
 """Dynamo, its graphs and its symbolic numbers. It takes seconds to import, so nothing here does that early."""
 
+import inspect
 import itertools
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.checkpoint import CheckpointPolicy
 
-from fusednorm.compat.names import Gone, find, private, warn_of_missing
+from fusednorm.compat.names import Gone, find, private
 from fusednorm.compat.tensors import TRACED_TENSORS
 
 F = TypeVar("F", bound=Callable[..., Any])
-EXCLUDED = "_excluded_from_fusednorm"  # an attribute of a module
+# `convert` sets these attributes on modules.
+EXCLUDED, RECOMPUTES = "_excluded_from_fusednorm", "_recomputed_by_fusednorm"
+_regions = itertools.count(2**20)  # past those of torch's checkpoints
 
 _set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame", lambda callback: None)
 
@@ -76,32 +80,60 @@ def current_compilation() -> Any:
     return current_compilation if translator is None else translator().output.compiler_fn
 
 
-def excluded_modules() -> Callable[[fx.Node], bool]:
-    """Tells whether a node of the graph that Dynamo is compiling is in a module that `convert` was to leave alone.
+def _output_graph() -> Any:
+    return private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")().output
 
-    Modules of one class may share the graph, so it is also made to guard that the others are not excluded.
+
+def in_marked_modules(mark: str) -> Callable[[fx.Node], bool]:
+    """Tells whether a node of the graph that Dynamo is compiling is in a module that has this attribute.
+
+    Modules of one class may share the graph, so it is also made to guard that the others have none.
     """
-    try:
-        from torch._dynamo.guards import GuardBuilder, install_guard
-        from torch._dynamo.symbolic_convert import InstructionTranslator
+    output, marked = _output_graph(), set()
+    absent = partial(private("torch._dynamo.guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT"), attr=mark)
+    for key, variable in output.side_effects.id_to_variable.items():
+        if isinstance(module := vars(variable).get("value"), nn.Module) and variable.source is not None:
+            if mark in vars(module):
+                marked.add(str(key))
+            else:
+                private("torch._dynamo.guards.install_guard")(variable.source.make_guard(absent))
+    if isinstance(root := _root_module(), nn.Module) and mark in vars(root):
+        return lambda node: True
+    return lambda node: any(key.partition("@")[0] in marked for key in node.meta.get("nn_module_stack", ()))
 
-        output, excluded = InstructionTranslator.current_tx().output, set()
-        for key, variable in output.side_effects.id_to_variable.items():
-            if isinstance(module := vars(variable).get("value"), nn.Module) and variable.source is not None:
-                if EXCLUDED in vars(module):
-                    excluded.add(str(key))
-                else:
-                    install_guard(
-                        variable.source.make_guard(partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=EXCLUDED))
-                    )
-        # The module whose forward is compiled is on no node's stack.
-        is_the_root = any(isinstance(v, nn.Module) and EXCLUDED in vars(v) for v in [*output.local_scope.values()][:1])
-    except (AttributeError, ImportError) as error:
-        warn_of_missing(path := f"a name in torch._dynamo ({error})")
-        raise Gone(path) from error
-    return lambda node: (
-        is_the_root or any(key.partition("@")[0] in excluded for key in node.meta.get("nn_module_stack", ()))
-    )
+
+def _root_module() -> object:
+    """The module whose forward is compiled is its first argument, and is on no node's stack."""
+    first = next(iter(_output_graph().local_scope.values()), None)
+    return first[0] if isinstance(first, tuple) and first else first
+
+
+def in_converted_modules(node: fx.Node) -> bool:
+    kinds = [type(_root_module()), *(kind for _, kind in node.meta.get("nn_module_stack", {}).values())]
+    return any(hasattr(kind, "_original_class") for kind in kinds)
+
+
+def before_the_backend(rewrite: Callable[[fx.GraphModule], None], unless: str) -> None:
+    """Has the graph that Dynamo is tracing rewritten once it is whole, unless its back end is in that package."""
+    with suppress(AttributeError, Gone):
+        output = _output_graph()
+        backend = inspect.unwrap(getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn))
+        package = getattr(getattr(backend, "compiler_fn", backend), "__module__", "")
+        if not package.startswith(unless) and rewrite not in output.register_finalizer_fns:
+            output.add_graph_finalizer(rewrite)
+
+
+@contextmanager
+def recomputed_by_the_partitioner() -> Iterator[None]:
+    """What AOTAutograd traces in the block is not saved for backward. A checkpoint's own choice stands."""
+    meta = fx.traceback.get_current_meta()
+    added = {} if "recompute" in meta else {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": next(_regions)}
+    meta.update(added)
+    try:
+        yield
+    finally:
+        for key in added:
+            meta.pop(key, None)
 
 
 def is_dynamos_refusal(error: Exception) -> bool:
@@ -174,3 +206,7 @@ def is_checkpoint(function: object) -> bool:
 def checkpoint_options(subgraph: Any) -> dict[str, Any]:
     """Those that Dynamo keeps with the subgraph, and not with the call."""
     return {"context_fn": context} if (context := subgraph.meta.get("_checkpoint_context_fn")) else {}
+
+
+def activation_memory_budget(share: float) -> Any:
+    return private("torch._functorch.config").patch(activation_memory_budget=share)

@@ -26,6 +26,8 @@ def _is_users(value: object) -> bool:
 def _refuse_the_unguarded(guard: Any, is_given_the_ranks: bool) -> None:
     if ".__wrapped__" in guard.name and "__import_torch" not in guard.name:
         raise NotImplementedError("it calls a cached function, whose cache Dynamo would ignore")
+    if "__import_fusednorm" in guard.name:  # a fused call chooses its back end again when it runs
+        return
     is_unguarded = any(guard.value is value for value in (os.environ, os.getenv, vars))
     asks_about_ranks = _package_of(guard.value) == "torch.distributed.distributed_c10d"
     if is_unguarded or (asks_about_ranks and not is_given_the_ranks):

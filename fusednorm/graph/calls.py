@@ -16,20 +16,24 @@ from fusednorm.ops.row_norm import modulated, moved_last
 from fusednorm.ops.traced import decoded, fused_norm, in_a_graph
 
 
-def fused_rows(options: Any, moved: int | None, scale: Any, scale_offset: float, shift: Any, *operands: Any) -> Any:
+def fused_rows(
+    options: Any, moved: int | None, scale: Any, scale_offset: float, shift: Any, *operands: Any, **for_a_compiler: Any
+) -> Any:
     """The options' shape is only a rank, since sizes may differ between calls. The dimension `moved` goes last."""
     (op, rank, *others), given = options, RowOperands(*operands)
     call = RowNormCall(op, given.x.shape[-rank:] if moved is None else (given.x.shape[moved],), *others)
     if scale is not None or shift is not None:
         call, given = modulated(call, given, scale, scale_offset, shift)
     if moved is None:
-        return in_a_graph(call, given)
-    return in_a_graph(call, RowOperands(*(moved_last(tensor, moved, given.x.dim()) for tensor in given))).movedim(
-        -1, moved
-    )
+        return in_a_graph(call, given, **for_a_compiler)
+    return in_a_graph(
+        call, RowOperands(*(moved_last(tensor, moved, given.x.dim()) for tensor in given)), **for_a_compiler
+    ).movedim(-1, moved)
 
 
-def fused_frozen(dtype: torch.dtype, options: Any, x: Tensor, residual: Tensor | None, *by_channel: Any) -> Tensor:
+def fused_frozen(
+    dtype: torch.dtype, options: Any, x: Tensor, residual: Tensor | None, *by_channel: Any, **_: Any
+) -> Tensor:
     flat = (tensor if tensor is None or tensor.dim() == 1 else tensor.flatten() for tensor in by_channel)
     return in_a_graph(*decoded(options, x.to(dtype), residual, *flat))
 

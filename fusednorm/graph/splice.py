@@ -13,7 +13,9 @@ from fusednorm.graph.match import Match
 from fusednorm.graph.nodes import Node
 
 
-def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> None:
+def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> list[fx.Node]:
+    """Returns the call for each match."""
+    calls = []
     replaced = {node for match in matches for node in replaced_by(match)}
     for node in replaced:
         reading.pin_numbers(node)
@@ -28,13 +30,18 @@ def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> None:
         )
         with graph.inserting_before(reading.origins[match.total if match.total and match.starts_early else match.last]):
             call = results[match.last] = graph.call_function(function, args, kwargs)
+            calls.append(call)
+            call.meta = dict(reading.origins[match.last].meta)
             if match.total is not None:
+                call.meta["example_value"] = tuple(fake_of(reading.origins[n]) for n in (match.last, match.total))
                 results[match.last], results[match.total] = (
                     graph.call_function(operator.getitem, (call, index)) for index in (0, 1)
                 )
     for node, result in results.items():
+        result.meta = result.meta or dict(reading.origins[node].meta)
         reading.origins[node].replace_all_uses_with(result)
     for origin in reversed(list(graph.nodes)):
         if reading.nodes.get(origin) in replaced and not origin.users:
             graph.erase_node(origin)
     graph.lint()
+    return calls

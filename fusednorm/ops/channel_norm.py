@@ -137,8 +137,7 @@ def _is_misshapen(parameter: Tensor | None, x: Tensor) -> bool:
 def _plan(call: ChannelNormCall, given: ChannelOperands) -> Run:
     op, x, is_shared = call.op, given.x, call.ranks is not None
     activation = checks.activation(op, call.activation, call.negative_slope)
-    bare = op == "batch_norm" and activation.name is None and given.residual is None
-    path, backend, _ = dispatch.route(op, given, collective=is_shared, pointwise=not call.from_input, bare=bare)
+    path, backend, _ = dispatch.route(op, given, collective=is_shared, pointwise=not call.from_input)
     if path is Path.TORCH and (not is_shared or x.is_meta):
         return partial(_counting, call, partial(native.channel_norm, call, activation))
     if x.dim() < 2:
@@ -158,10 +157,12 @@ def _plan_without_a_copy(call: ChannelNormCall, given: ChannelOperands, path: Pa
         return partial(_counting, call, partial(_in_plain_torch, path, spec))
     if dispatch.runs_now(path, given.x) and small_planes.suit_rows(given, spec):
         return small_planes.plan(path, given, spec)
-    plan = channels.OPERATION.plan if call.ranks is None else synchronised.plan
+    # A compiler can only rebuild the result if the statistics are an op of their own, as they are between ranks.
+    in_two_ops = call.ranks is not None or (path is Path.CUSTOM_OP and synchronised.is_rebuilt(given))
+    plan = synchronised.plan if in_two_ops else channels.OPERATION.plan
     updates = call.from_input and given.running_mean is not None
     if updates and (path is not Path.KERNELS or spec.groups or not _kernels_can_update(given)):
-        with_statistics = channels.FORWARD.plan if call.ranks is None else synchronised.plan_with_statistics
+        with_statistics = synchronised.plan_with_statistics if in_two_ops else channels.FORWARD.plan
         norm = with_statistics(Path.CUSTOM_OP if path is Path.KERNELS else path, given, spec)
         return partial(_counting, call, partial(_updating_afterwards, norm, spec))
     if given.batches is None:

@@ -48,6 +48,7 @@ class _Choice(threading.local):
     def __init__(self) -> None:
         self.name: str | None = None
         self.in_graph = False  # whether the call is a node of a graph of torch.compile's
+        self.recompute = False  # whether that compiler is to rebuild the result in backward
 
 
 choice = _Choice()
@@ -135,13 +136,11 @@ def may_run_kernels(x: Tensor, tensors: Sequence[Tensor]) -> bool:
     return not (compat.is_exporting() or _foreign(tensors)) and choose(x.device)[0] in _COMPILERS
 
 
-def _compiler_is_better(op: str, x: Tensor, bare: bool) -> str | None:
-    if x.is_cuda:
-        return "on a GPU a custom op would add passes over memory"
+def _compiler_is_better(op: str, x: Tensor) -> str | None:
+    if x.is_cuda and op not in ("batch_norm", "group_norm", "instance_norm"):
+        return "on a GPU the compiler's own row kernels move no more bytes, and fuse further"
     if op.endswith("rms_norm"):
         return "the compiler's own RMSNorm is faster"
-    if bare and compat.is_computed_in_the_graph(x):
-        return "it is inside a model, and the activation after it would store a mask in a slow pass of its own"
     if op.endswith("layer_norm") and compat.depends_on_data(x.shape):
         return "the number of rows depends on data"
     return None
@@ -189,19 +188,23 @@ def _logged(op: str, x: Tensor, chosen: Route) -> Route:
 
 def route(
     op: str, given: Any,
-    collective: bool = False, takes_complex: bool = False, pointwise: bool = False, bare: bool = False,
+    collective: bool = False, takes_complex: bool = False, pointwise: bool = False,
 ) -> Route:  # fmt: skip
     """In a `collective` call, a rank whose input is empty must still do what the other ranks do.
 
-    A `pointwise` one takes no statistics. A `bare` one is a BatchNorm with no activation or residual of its own.
+    A `pointwise` one takes no statistics.
     """
     checks.tensors(op, **given._asdict())
     x, tensors = given.x, [tensor for tensor in given if tensor is not None]
     chosen = _forward_route(x, tensors, collective, takes_complex)
     if chosen.path is Path.CUSTOM_OP and choice.in_graph and type(x) in compat.TRACED_TENSORS and not collective:
-        reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x, bare)
+        reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x)
         chosen = chosen if reason is None else Route(Path.INLINED, chosen.backend, reason)
     return _logged(op, x, chosen)
+
+
+def is_recomputed_by_a_compiler(x: Tensor) -> bool:
+    return choice.recompute and type(x) in compat.TRACED_TENSORS and torch.is_grad_enabled()
 
 
 def runs_now(path: Path, x: Tensor) -> bool:

@@ -138,7 +138,18 @@ def _spec(call: RowNormCall, given: RowOperands, activation: Activation, backend
     )
 
 
+def _recomputed(call: RowNormCall, given: RowOperands) -> Any:
+    with compat.recomputed_by_the_partitioner():
+        return _plan_once(call, given)(given)
+
+
 def _plan(call: RowNormCall, given: RowOperands) -> Run:
+    if not dispatch.is_recomputed_by_a_compiler(given.x):
+        return _plan_once(call, given)
+    return partial(_recomputed if given.residual is None else _adding_first, call)
+
+
+def _plan_once(call: RowNormCall, given: RowOperands) -> Run:
     checks.out_dtype(call.op, call.out_dtype)
     activation, x = checks.activation(call.op, call.activation, call.negative_slope), given.x
     path, backend, _ = dispatch.route(call.op, given)

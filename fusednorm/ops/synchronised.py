@@ -5,6 +5,7 @@ between pure passes, because a compiler would reorder an op that hid one, and ra
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -64,7 +65,7 @@ def _layout(x: Tensor, spec: ChannelSpec) -> tuple[Any, dict[str, Any]]:
 
 def _allocate_state(given: _Input, spec: ChannelSpec) -> _Result:
     checks.operands(spec.op, given.x, ())
-    return _Result(given.x.new_empty(channels.stats_shape(given.x, 0), dtype=accumulator(given.x.dtype)))
+    return _Result(given.x.new_empty(channels.stats_shape(given.x, spec.groups), dtype=accumulator(given.x.dtype)))
 
 
 def _bind_state(given: _Input, result: _Result, spec: ChannelSpec) -> Binding:
@@ -138,6 +139,8 @@ def _plan_gradients(path: Path, given: ChannelBackwardOperands, spec: ChannelSpe
 
 def _plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOperands) -> Run:
     spec, wanted = options
+    if spec.ranks is None:
+        return channels.plan_backward(options, given)
     if given.dy is None:  # the other ranks may have one, and wait for this rank's sums
         return lambda given: _backward(options, given._replace(dy=torch.zeros_like(given.x, dtype=spec.out_dtype)))
     path = dispatch.route_backward(spec.op, spec.backend, given).path
@@ -157,15 +160,24 @@ def _in_plain_torch(spec: ChannelSpec, given: ChannelOperands) -> tuple[Tensor, 
     return rank_maths.Normalized.apply(given.x, given.residual, given.weight, given.bias, stats, spec), stats
 
 
+def is_rebuilt(given: ChannelOperands) -> bool:
+    """With a residual, each block would be rebuilt from the last, and so on down the whole model."""
+    return dispatch.is_recomputed_by_a_compiler(given.x) and given.residual is None
+
+
 def _after_gathering(plan: Callable[..., Run], path: Path, given: ChannelOperands, spec: ChannelSpec) -> Run:
-    x, ranks = given.x, str(spec.ranks)
+    x, ranks = given.x, spec.ranks
     measure = _STATE.plan(path, _Input(x), spec)
-    states = x.new_empty(distributed.size(ranks), *channels.stats_shape(x, 0), dtype=accumulator(x.dtype))
+    states = x.new_empty(
+        distributed.size(ranks) if ranks else 1, *channels.stats_shape(x, spec.groups), dtype=accumulator(x.dtype)
+    )
     normalize = plan(path, _Gathered(*given, states), spec)
 
     def run(given: ChannelOperands) -> Any:
         (state,) = measure(_Input(given.x.detach()))
-        return normalize(_Gathered(*given, distributed.gather_states(state, ranks)))
+        states = distributed.gather_states(state, ranks) if ranks else state[None]
+        with compat.recomputed_by_the_partitioner() if is_rebuilt(given) else nullcontext():
+            return normalize(_Gathered(*given, states))
 
     return run
 

@@ -26,16 +26,28 @@ def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
     return ChannelNormCall(*options), ChannelOperands(*operands)
 
 
-def in_a_graph(call: Any, given: Any) -> Any:
-    was_in_graph, dispatch.choice.in_graph = dispatch.choice.in_graph, True
+def in_a_graph(call: Any, given: Any, recompute: bool = False, stamp: str = "") -> Any:
+    """The `stamp` is only there to be in the key of a compiler's cache."""
+    choice = dispatch.choice
+    before, choice.in_graph, choice.recompute = (choice.in_graph, choice.recompute), True, recompute
     try:
         return FUNCTIONS[type(call)](call, given)
     finally:
-        dispatch.choice.in_graph = was_in_graph
+        choice.in_graph, choice.recompute = before
 
 
-def fused_norm(options: tuple[Any, ...], *operands: Any) -> Any:
-    return in_a_graph(*decoded(options, *operands))
+def fused_norm(options: tuple[Any, ...], *operands: Any, **for_a_compiler: Any) -> Any:
+    return in_a_graph(*decoded(options, *operands), **for_a_compiler)
+
+
+@compat.constant_under_compile
+def ask_for_fusion() -> bool:
+    """Whatever back end is to get Dynamo's graph, it gets it with the norms fused. The user's line stays as it is."""
+    from fusednorm.graph.for_compilers import fuse_converted  # it reads graphs of the calls that are defined here
+
+    if not compat.is_exporting():
+        compat.before_the_backend(fuse_converted, unless="fusednorm")
+    return True
 
 
 @compat.constant_under_compile
@@ -49,7 +61,7 @@ def can_be_whole(given: Any) -> bool:
     tensors = [operand for operand in given if operand is not None]
     if not all(isinstance(tensor, Tensor) for tensor in (given.x, *tensors)):
         return False
-    return dispatch.may_run_kernels(given.x, tensors) and _tell_dynamo()
+    return dispatch.may_run_kernels(given.x, tensors) and _tell_dynamo() and ask_for_fusion()
 
 
 def as_one_node(call: Any, given: Any) -> Any:

@@ -139,20 +139,6 @@ def test_freezing_folds_a_batch_norm_into_its_convolution(cpu):
     assert counters["inductor"]["binary_folding"] == 4, "the mean, rstd, the weight and the bias"
 
 
-@pytest.mark.parametrize(
-    ("before", "activation", "is_inlined"), [(torch.sin, None, True), (torch.sin, "relu", False), (None, None, False)]
-)
-def test_a_bare_batch_norm_inside_a_model_is_inlined(cpu, before, activation, is_inlined):
-    def function(x):
-        return fn.batch_norm(before(x) if before else x, None, None, training=True, activation=activation)
-
-    x = randn(4, 3, 5).requires_grad_()
-    with primitive_calls() as calls:
-        y = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
-    assert calls == ([] if is_inlined else ["channels_forward"])
-    assert_near(y, function(x), 2e-6)
-
-
 def test_the_weights_gradient_when_dy_has_a_mean(cpu):
     x, dy = randn(32, 4, 32, 32, offset=100).requires_grad_(), randn(32, 4, 32, 32, seed=1, offset=1)
     ours, exact = fusednorm.BatchNorm2d(4), torch.nn.BatchNorm2d(4).double()

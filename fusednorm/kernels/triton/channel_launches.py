@@ -98,7 +98,7 @@ def _bind_streamed_moments(view: ChannelView, tiling: Tiling, report: Report, te
 def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
     card = card_of(tensors.x)
     tiling = channel_plans.moments_tiling(view, card)
-    if tensors.stats is not None and not channel_plans.is_swept_whole(view, tiling, card):
+    if tensors.stats is not None and (view.pool > 1 or not channel_plans.is_swept_whole(view, tiling, card)):
         return _bind_streamed_moments(view, tiling, report, tensors)
     measure, _ = _bind_sweep(_moments, view, tiling, (tensors.x, *tensors[2:], None), False, **_of_report(report))
     return lambda x, batches, mean, spread, stats: measure(x, mean, spread, stats, None)
