@@ -20,7 +20,7 @@ from fusednorm.modules import (
 )
 from fusednorm.moments import std, std_mean, var, var_mean
 from fusednorm.ops.dispatch import use_backend
-from fusednorm.recompute import recompute_norms
+from fusednorm.recompute.dropping import recompute_norms
 
 __version__ = "0.1.0"
 

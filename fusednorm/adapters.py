@@ -16,10 +16,12 @@ from torch.nn.modules import batchnorm
 
 from fusednorm import compat, modules
 from fusednorm.graph.forward import TracedForward
-from fusednorm.graph.swap import SwappedOperators
+from fusednorm.graph.swap import Synchronising
 from fusednorm.ops import distributed
+from fusednorm.ops import traced as traced_norm
 from fusednorm.ops.cache import can_be_kept
 from fusednorm.passing import Passing
+from fusednorm.recompute.dropping import recomputing
 
 Adapter = Callable[..., Any]
 _registered: dict[int, tuple[type, Adapter]] = {}  # by the class's id
@@ -153,7 +155,7 @@ def _checked(adapter: Adapter) -> Adapter:
 def _converted(original: Any) -> Adapter:
     def swapped(module: Any, ranks: str | None, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
-            with SwappedOperators(ranks):
+            with Synchronising(ranks):
                 return original.forward(module, *args, **kwargs)
 
         return compat.undoing_its_effects(run)
@@ -166,11 +168,10 @@ def _converted(original: Any) -> Adapter:
         ranks = distributed.ranks_to_sync(compat.group_of(module)) if is_shared else None
         if not torch.compiler.is_dynamo_compiling():
             return synchronised(module, (ranks, *args), kwargs) if is_shared else traced(module, args, kwargs)
-        # A norm inside it has been converted, or left, by itself.
-        holds_norms = any(compat.is_norm_module(child) or list(child.children()) for child in module.children())
-        if ranks is None and (holds_norms or compat.is_exporting()):
-            return original.forward(module, *args, **kwargs)
-        return swapped(module, ranks, *args, **kwargs)
+        if ranks is not None:
+            return swapped(module, ranks, *args, **kwargs)
+        traced_norm.ask_for_fusion()
+        return original.forward(module, *args, **kwargs)
 
     return run
 
@@ -192,7 +193,9 @@ def _subclass(identity: int, original: type[nn.Module], adapter: Adapter | None)
                 return compat.fx_call(self, *args, **kwargs)
             if adapter is None:
                 return original.forward(self, *args, **kwargs)
-        return run(self, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in vars(self):
+            return run(self, *args, **kwargs)
+        return recomputing(lambda: run(self, *args, **kwargs))
 
     # The name and the signature stay, for wrap policies and for callers that look at either.
     members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}

@@ -6,11 +6,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
-from torch import nn
+from torch import Tensor, nn
 
 from fusednorm import compat
 from fusednorm.conversion.swapping import Exclusion, convert, excluded_by, revert
 from fusednorm.modules import SyncBatchNorm
+from fusednorm.recompute.dropping import drop_behind
 
 __all__ = ["ConvertNorms"]
 
@@ -49,7 +50,7 @@ class ConvertNorms(Callback):
     """Calls `fusednorm.convert` on the LightningModule in fit, validate, test and predict, resumed or not.
 
     It runs after `setup` and `configure_model`, so it sees the layers that those build. With `sync_batchnorm=True`
-    the BatchNorms are synchronised on fusednorm's kernels. `exclude` is that of `convert`.
+    the BatchNorms are synchronised on fusednorm's kernels. `exclude` and `recompute` are those of `convert`.
 
     Example:
         >>> import lightning
@@ -57,7 +58,8 @@ class ConvertNorms(Callback):
         >>> trainer = lightning.Trainer(callbacks=[ConvertNorms()], logger=False)
     """
 
-    def __init__(self, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> None:
+    def __init__(self, *, exclude: Exclusion | Iterable[Exclusion] = (), recompute: bool = False) -> None:
+        self.recompute = recompute
         self.exclude = [exclude] if isinstance(exclude, Exclusion) else list(exclude)
         self._is_due = True
 
@@ -71,12 +73,16 @@ class ConvertNorms(Callback):
     def _convert(self, model: nn.Module) -> set[nn.Module]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fusednorm.convert .* fused already")  # by an earlier stage
-            convert(model, exclude=self.exclude)
+            convert(model, exclude=self.exclude, recompute=self.recompute)
         self._is_due = False
         return excluded_by(model, self.exclude)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_due:
             self._convert(pl_module)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self.recompute:  # `training_step` need not call the module, whose hook finds what follows the last norm
+            drop_behind(loss)
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start

@@ -5,6 +5,7 @@ TorchScript skips each branch under `not is_scripting()`, so a scripted model ne
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from fusednorm.ops.calls import ChannelNormCall, RowNormCall
 from fusednorm.ops.channel_norm import channel_norm
 from fusednorm.ops.row_norm import row_norm
 from fusednorm.passing import Passing
+from fusednorm.recompute.dropping import recomputing
 
 
 def is_stock(function: Any) -> bool:
@@ -33,6 +35,13 @@ def is_stock(function: Any) -> bool:
 def operator_of(kind: type) -> str:
     """The name of the function that one of torch's classes calls."""
     return kind.__name__.removeprefix("Sync").partition("Norm")[0].lower() + "_norm"
+
+
+def _run(module: Any, norm: Callable[[Any, Any], Any], call: Any, given: Any) -> Any:
+    # A compiler's graph finds the mark by itself.
+    if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
+        return norm(call, given)
+    return recomputing(norm, call, given)
 
 
 class Fused(nn.Module, metaclass=Passing):
@@ -133,7 +142,7 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
     def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
         op = "layer_norm" if residual is None else "add_layer_norm"
         call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, 0.0, *activation)
-        return row_norm(call, RowOperands(x, residual, self.weight, self.bias))
+        return _run(self, row_norm, call, RowOperands(x, residual, self.weight, self.bias))
 
 
 class RMSNorm(_RowNorm, normalization.RMSNorm):
@@ -181,7 +190,7 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
     def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
         op = "rms_norm" if residual is None else "add_rms_norm"
         call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, self.weight_offset, *activation)
-        return row_norm(call, RowOperands(x, residual, self.weight))
+        return _run(self, row_norm, call, RowOperands(x, residual, self.weight))
 
 
 class LayerNormWithOptions(LayerNorm):
@@ -221,7 +230,7 @@ class GroupNorm(Fused, normalization.GroupNorm):
         call = ChannelNormCall(
             "group_norm", self.eps, True, 0.0, self.num_groups, *activation, None, self._contiguous_on_cuda
         )
-        return channel_norm(call, ChannelOperands(x, None, self.weight, self.bias))
+        return _run(self, channel_norm, call, ChannelOperands(x, None, self.weight, self.bias))
 
 
 class FusedInstanceNorm(Fused, compat.InstanceNormBase):
@@ -247,7 +256,12 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
     def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
         from_input = self.training or not self.track_running_stats
         call = ChannelNormCall("instance_norm", self.eps, from_input, self.momentum or 0.0, 0, *activation)
-        return channel_norm(call, ChannelOperands(x, None, self.weight, self.bias, self.running_mean, self.running_var))
+        return _run(
+            self,
+            channel_norm,
+            call,
+            ChannelOperands(x, None, self.weight, self.bias, self.running_mean, self.running_var),
+        )
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
         is_usual = x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features
@@ -300,7 +314,9 @@ def run_batch_norm(
         momentum = 0.0
     training = training or (mean is None and var is None)
     call = ChannelNormCall("batch_norm", module.eps, training, momentum, 0, *activation, ranks)
-    return channel_norm(call, ChannelOperands(x, residual, module.weight, module.bias, mean, var, counter))
+    return _run(
+        module, channel_norm, call, ChannelOperands(x, residual, module.weight, module.bias, mean, var, counter)
+    )
 
 
 class FusedBatchNorm(Fused, compat.BatchNormBase):

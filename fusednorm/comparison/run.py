@@ -18,7 +18,7 @@ from fusednorm.comparison.trial import Arguments, Results, Trial, copied, copy_o
 from fusednorm.conversion.choosing import verdicts
 from fusednorm.conversion.swapping import convert, revert
 from fusednorm.ops.dispatch import use_backend
-from fusednorm.recompute import recompute_norms
+from fusednorm.recompute.dropping import recompute_norms
 
 SECONDS_OF_TIMING, FEWEST_ROUNDS, MOST_ROUNDS = 20.0, 9, 100
 _compilations = count()

@@ -10,6 +10,7 @@ from torch import nn
 
 from fusednorm import adapters, compat, modules
 from fusednorm.conversion.choosing import can_change_class, held_forwards, named_modules, verdicts
+from fusednorm.recompute.dropping import after_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 Exclusion = str | type | nn.Module
@@ -41,17 +42,22 @@ def excluded_by(model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> s
     return chosen
 
 
-def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Model:
+def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = (), recompute: bool = False) -> Model:
     """Swap every norm that fusednorm recognises, in place, and return the model.
 
     Only each module's class changes, so parameters, hooks, sharing, optimizers and wrappers are untouched.
     `exclude` leaves modules alone, with all that they hold: by name (`*` is a wildcard), class or class name.
+
+    With `recompute`, the norms' results, and what cheap steps make of them, are not kept for backward but rebuilt.
+    Gradients keep the same bits. No update of running statistics and no collective is repeated.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8))
         >>> type(fusednorm.convert(model)[0]) is fusednorm.LayerNorm
         True
     """
+    if not isinstance(recompute, bool):
+        raise TypeError(f"convert: recompute must be True or False, not {recompute!r}")
     found = list(verdicts("convert", model))
     excluded = excluded_by(model, exclude)
     # A module that fuses the norm inside it would bypass that norm's exclusion.
@@ -64,7 +70,12 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
         _change_class(module, fused)
         if isinstance(module, modules.GroupNorm):
             module._contiguous_on_cuda = True
-    if not swaps:
+    fused_now = [v.module for v in found if (v.is_fused or v.new_class) and excluded.isdisjoint(v.module.modules())]
+    for module in fused_now if recompute else ():
+        vars(module)[compat.RECOMPUTES] = True
+    if recompute and fused_now and after_forward not in compat.forward_hooks(model).values():
+        model.register_forward_hook(after_forward)
+    if not swaps and not (recompute and fused_now):
         cause = "its norms were all skipped or excluded" if found else "it has no norm that fusednorm knows"
         cause = "its norms are fused already" if any(verdict.is_fused for verdict in found) else cause
         message = (
@@ -99,6 +110,9 @@ def revert(model: Model) -> Model:
     """
     for name, module in named_modules("revert", model):
         vars(module).pop(compat.EXCLUDED, None)
+        vars(module).pop(compat.RECOMPUTES, None)
+        for key in [key for key, hook in compat.forward_hooks(module).items() if hook is after_forward]:
+            del compat.forward_hooks(module)[key]
         if not isinstance(module, modules.Fused | adapters.Adapted):
             continue
         if obstacle := _obstacle_to_reverting(module):

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -23,6 +24,7 @@ from fusednorm.graph.nodes import Node
 from fusednorm.graph.splice import splice
 from fusednorm.ops.dispatch import logger
 from fusednorm.ops.traced import fused_norm
+from fusednorm.recompute.dropping import recomputing
 
 _NOTHING_FOUND = (
     "the fusednorm back end found no norm to fuse. Set the 'fusednorm' logger to INFO to see what it refused. "
@@ -87,7 +89,7 @@ def fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str], takes_
     if any(map(effects.reshapes_in_place, module.graph.nodes)):
         left["every norm of a graph that changes a tensor's shape or requires_grad in place"] += 1
     else:
-        reading, refusals = Reading(module.graph, compat.excluded_modules()), dict[Node, str]()
+        reading, refusals = Reading(module.graph, compat.in_marked_modules(compat.EXCLUDED)), dict[Node, str]()
         matches = find_norms(reading.calls, refusals) or (find_variances(reading.calls) if takes_variances else [])
         fused.update(map(formula, matches))
         left.update(f"{formula(match)} apart from the {match.stopped_by}" for match in matches if match.stopped_by)
@@ -119,8 +121,10 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
 
 def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """It takes `mode` and `options` as torch's other back ends do, and has no use for them."""
-    fused, left = Counter[str](), Counter[str]()
+    fused, left, recomputes = Counter[str](), Counter[str](), False
     with suppress(compat.Gone):  # which has warned, before anything was changed
+        regions = [region for region in module.modules() if isinstance(region, fx.GraphModule)]
+        recomputes = any(map(compat.in_marked_modules(compat.RECOMPUTES), (n for r in regions for n in r.graph.nodes)))
         fuse(module, fused, left)
     for verb, counts in ("fused", fused), ("left", left):
         for text, times in counts.items():
@@ -129,6 +133,7 @@ def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) 
     is_first = compilation not in _found
     _found[compilation] = _found.get(compilation, 0) + fused.total()
     forward = leaving_modes_on_error(module)
+    forward = partial(recomputing, forward) if recomputes else forward
     if fused or not is_first:
         return forward
     if compat.is_under_a_skipped_forward() or module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]

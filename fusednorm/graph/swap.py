@@ -1,17 +1,16 @@
-"""Runs a forward as it is, but for torch's norm operators: under another compiler, or to synchronise it."""
+"""Synchronises the BatchNorm in a forward that otherwise runs as it was written."""
 
 from typing import Any
 
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fusednorm import functional
 from fusednorm.kernels.contracts import ChannelOperands
 from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.channel_norm import channel_norm
 
 
-class SwappedOperators(TorchFunctionMode):
+class Synchronising(TorchFunctionMode):
     def __init__(self, ranks: str | None) -> None:
         super().__init__()
         self.ranks = ranks
@@ -25,15 +24,4 @@ class SwappedOperators(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is F.batch_norm:
-            return self._batch_norm(*args, **kwargs)
-        if function is F.group_norm and args:
-            x, *others = args
-            return functional.group_norm(x.contiguous() if x.is_cuda else x, *others, **kwargs)
-        if function is F.layer_norm:
-            return functional.layer_norm(*args, **kwargs)
-        if function is F.rms_norm:
-            return functional.rms_norm(*args, **kwargs)
-        if function is F.instance_norm:
-            return functional.instance_norm(*args, **kwargs)
-        return function(*args, **kwargs)
+        return (self._batch_norm if function is F.batch_norm else function)(*args, **kwargs)

@@ -182,18 +182,22 @@ class _Rebuilt(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     stats: Tensor
+    residual: Tensor | None = None
 
 
 def _plan_rebuild(spec: ChannelSpec, given: _Rebuilt) -> Run:
     """It uses the saved statistics, so that nothing is measured, updated or exchanged again."""
-    x, weight, bias, stats = given
+    x, weight, bias, stats, residual = given
     example = new_like_input(x, spec, spec.out_dtype)
     norm, new = norm_of(x, example.stride(), spec)._replace(source=Source.STATS), compat.allocator_like(example)
-    operands, results = ChannelOperands(x, None, weight, bias), ChannelResults(example, stats)
-    launch = kernels.load(spec.backend).channels_forward(norm, operands, results)
+    operands, results = ChannelOperands(x, residual, weight, bias), ChannelResults(example, stats)
+    launch, strides = kernels.load(spec.backend).channels_forward(norm, operands, results), example.stride()
 
     def run(given: _Rebuilt) -> Tensor:
-        launch(*ChannelOperands(given.x, None, given.weight, given.bias), y := new(), given.stats)
+        residual = given.residual
+        if residual is not None and not has_strides(residual, strides):
+            residual = residual.new_empty_strided(residual.shape, strides).copy_(residual)
+        launch(*ChannelOperands(given.x, residual, given.weight, given.bias), y := new(), given.stats)
         return y
 
     return on_device_of(x, run)
@@ -213,11 +217,12 @@ def saving_of(given: ChannelOperands, spec: ChannelSpec) -> Saving:
     wanted = Wanted(*gradient_dtypes((given.x, given.residual, given.weight, given.bias)))
     spec = spec._replace(momentum=0.0, counts=False)  # so that a schedule for the momentum makes no new backward plans
     bias = None if spec.activation is None else "bias"
-    saving = Saving(("x", saved_for_the_residual(given.residual, spec), "weight", bias, "stats"), (spec, wanted))
-    if given.residual is not None:  # which may itself be rebuilt, and so on down the whole model
-        return saving
-    return saving._replace(
-        rebuild=lambda *sources: _rebuilt(spec, _Rebuilt(*sources)), rebuilt_from=("x", "weight", "bias", "stats")
+    return Saving(
+        ("x", saved_for_the_residual(given.residual, spec), "weight", bias, "stats"),
+        (spec, wanted),
+        rebuild=lambda *sources: _rebuilt(spec, _Rebuilt(*sources)),
+        rebuilt_from=("x", "weight", "bias", "stats"),
+        adds_residual=given.residual is not None,
     )
 
 
@@ -235,7 +240,7 @@ def plan_gradients(wanted: Wanted, activation: str | None, on_kernels: Callable[
     return passing_dy_to_the_residual
 
 
-def _plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOperands) -> Run:
+def plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOperands) -> Run:
     spec, wanted = options
     if given.dy is None:
         return lambda _: (None, None, None, None)
@@ -253,7 +258,7 @@ def _plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOp
 
 
 OPERATION = Operation(
-    "FusedChannelNorm", FORWARD, saving_of, planned(_plan_backward, channel_dim=1), ChannelBackwardOperands, 4
+    "FusedChannelNorm", FORWARD, saving_of, planned(plan_backward, channel_dim=1), ChannelBackwardOperands, 4
 )
 
 

@@ -18,7 +18,7 @@ from fusednorm.kernels.contracts import LIKE_THE_INPUT, SIZED_BY_THE_INPUT, Laun
 from fusednorm.kernels.layout import Strides, has_strides, order_of, strides_in_order
 from fusednorm.ops.cache import Resizable, Run, planned, wrapped
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.outputs import Output, open_outputs
+from fusednorm.ops.outputs import Output, is_recording, recording
 
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -212,6 +212,7 @@ class Saving(NamedTuple):
     # What makes the first result again; from the input, the weight, the bias and one more tensor, by name.
     rebuild: Callable[..., Tensor] | None = None
     rebuilt_from: tuple[str, str, str, str] | None = None
+    adds_residual: bool = False  # whether `rebuild` also needs the residual, which is not saved
 
 
 class _Recipe(NamedTuple):
@@ -221,6 +222,7 @@ class _Recipe(NamedTuple):
     constant: int | None
     rebuild: Callable[..., Tensor] | None
     pick_sources: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]] | None
+    adds_residual: bool
 
 
 class Operation:
@@ -247,12 +249,13 @@ class Operation:
             run, recipe, given = plan
             results = run(given)
             _save(ctx, recipe, (*given, *results, None))
-            if (outputs := open_outputs()) is not None and recipe.rebuild is not None and recipe.pick_sources:
-                y: Any = results[0]
-                outputs.add(ctx, y, Output(y, recipe.rebuild, recipe.pick_sources((*given, *results))))
+            if recording.is_on and is_recording() and recipe.rebuild is not None and recipe.pick_sources is not None:
+                sources = recipe.pick_sources((*given, *results))
+                ctx.output = Output(results[0], recipe.rebuild, sources, recipe.adds_residual)
             return recipe.pick_results(results)
 
         def eager_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+            ctx.output = None  # a node outlives its backward
             return None, *backward(ctx.options, saved_as(*_saved_tensors(ctx), *gradients))
 
         def op_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
@@ -267,11 +270,13 @@ class Operation:
         forward.op.register_autograd(op_backward, setup_context=op_context)
 
     def recipe(self, given: Any, spec: Any) -> _Recipe:
-        names, options, returned, constant, rebuild, sources = self.saving(given, spec)
+        names, options, returned, constant, rebuild, sources, adds_residual = self.saving(given, spec)
         pick_saved = operator.itemgetter(*[self.places[name] for name in names])
         pick_sources = None if sources is None else operator.itemgetter(*[self.places[name] for name in sources])
         place = None if constant is None else self.places[constant]
-        return _Recipe(pick_saved, options, operator.itemgetter(*range(returned)), place, rebuild, pick_sources)
+        return _Recipe(
+            pick_saved, options, operator.itemgetter(*range(returned)), place, rebuild, pick_sources, adds_residual
+        )
 
     def plan(self, path: Path, given: Any, spec: Any) -> Run:
         forward, count = self.forward.plan(path, given, spec), self.differentiable

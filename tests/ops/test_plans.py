@@ -170,6 +170,10 @@ LAYERS = [
     "ops",
     "moments",
     "functional",
+    "recompute.values",
+    "recompute.recipes",
+    "recompute.dropping",
+    "recompute",
     "graph.nodes",
     "graph.match",
     "graph.grow",
@@ -181,8 +185,8 @@ LAYERS = [
     "graph.backend",
     "graph.assumptions",
     "graph.forward",
+    "graph.for_compilers",
     "graph",
-    "recompute",
     "measuring",
     "passing",
     "modules",
@@ -215,7 +219,7 @@ def test_imports_run_downwards():
     root = Path(fusednorm.__file__).parent
     paths = [
         path
-        for folder in ("", "ops", "compat", "graph", "conversion", "comparison", "kernels/**")
+        for folder in ("", "ops", "compat", "graph", "recompute", "conversion", "comparison", "kernels/**")
         for path in root.glob(f"{folder}/*.py".lstrip("/"))
     ]
     modules = {

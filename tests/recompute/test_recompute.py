@@ -1,4 +1,4 @@
-"""recompute_norms."""
+"""What is dropped and what is kept, seen through `recompute_norms`."""
 
 import contextlib
 import copy
@@ -28,13 +28,13 @@ def storage_of(tensor):
     return weakref.ref(tensor.untyped_storage())
 
 
-def assert_same_bits(function, inputs, module=None):
+def assert_same_bits(function, inputs, module=None, around=recompute_norms):
     """Returns the primitives that recomputing added."""
     twin = copy.deepcopy(module)
     with primitive_calls() as plain:
         want = observed(function or twin, inputs, twin)
     with primitive_calls() as calls:
-        got = observed(function or module, inputs, module, recompute_norms)
+        got = observed(function or module, inputs, module, around)
     assert all(torch.equal(*pair) for pair in zip(got, want, strict=True))
     return len(calls) - len(plain)
 
@@ -42,20 +42,23 @@ def assert_same_bits(function, inputs, module=None):
 @pytest.mark.pairwise
 @pytest.mark.parametrize("name", NORMS)
 def test_an_output_is_dropped_and_rebuilt_to_the_bit(backend, name):
-    is_alive = []
+    memories = []
 
     def function(*inputs):
         y = as_tuple(CASES[name].fused(*inputs))[0]
-        z, memory = y.sin(), storage_of(y)
-        del y
-        if backend == "triton" and helpers.DEVICE == "cpu":
-            gc.collect()  # the interpreter's closures hold a launch's arguments in a cycle
-        is_alive.append(memory() is not None)
-        return z
+        memories.append(storage_of(y))
+        return y.sin()
 
-    is_kept = name.startswith("batch_norm") and "add" in name
-    assert assert_same_bits(function, CASES[name].inputs((3, 4, 2, 6))) == (not is_kept)
-    assert is_alive == [True, is_kept]
+    @contextlib.contextmanager
+    def collected():
+        with recompute_norms():
+            yield
+            gc.collect()  # the interpreter's closures hold a launch's arguments in a cycle
+        is_alive.append(memories[-1]() is not None)
+
+    is_alive, is_kept = [], name.startswith("batch_norm") and "add" in name  # its residual is not saved
+    assert assert_same_bits(function, CASES[name].inputs((3, 4, 2, 6)), around=collected) == (not is_kept)
+    assert is_alive == [is_kept]
 
 
 @pytest.mark.parametrize("dtypes", [(BF16, F32), (F32, BF16)], ids=str)
@@ -70,7 +73,9 @@ USES = {
     "a transposed copy": lambda y: y.transpose(-1, 1).reshape(-1, 4).sin(),
     "a permuted cast": lambda y: y.view(3, 4, 12).permute(2, 0, -2).to(BF16)[2:].sin(),
     "another layout": lambda y: channels_last(y).sin(),
-    "a cast and a clone": lambda y: y.double().sin() + y.clone().cos(),
+    "the output and a cast": lambda y: y.cos() + y.double().sin(),
+    "an activation in place": lambda y: y.relu_().sin(),
+    "a gate": lambda y: (y * y.mean((2, 3), keepdim=True).sigmoid()).sin(),
 }
 
 
@@ -90,19 +95,23 @@ def replaced(y):
 
 
 CHANGES = [
-    torch.relu_,
+    torch.exp_,
     changed_quietly,
     replaced,
-    lambda y: replaced(y).double(),
     lambda y: changed_quietly(y).double(),
     lambda y: changed_quietly(y.double()),
-    lambda y: changed_quietly(y.double()).float(),
 ]
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_output_that_was_changed_is_kept(cpu, change):
     assert assert_same_bits(lambda x: change(fn.layer_norm(x, (6,))).sin(), [randn(3, 6)]) == 0
+
+
+@pytest.mark.parametrize("change", [lambda y: replaced(y).double(), lambda y: changed_quietly(y.double()).float()])
+def test_a_change_that_left_no_trace_is_refused(cpu, change):
+    with pytest.raises(RuntimeError, match="differs from the one that forward used"):
+        assert_same_bits(lambda x: change(fn.layer_norm(x, (6,))).sin(), [randn(3, 6)])
 
 
 @pytest.mark.parametrize("changed", ["another tensor", "the output", "a view of it", "the input", "a parameter"])
@@ -112,8 +121,16 @@ def test_a_change_in_place_before_backward_still_raises(cpu, changed):
         y = fn.layer_norm(x, (6,))
         other = y.exp()
         loss = (y * weight + other * weight + x.sum() * (weight * weight)).sum()
-    targets = {"another tensor": other, "the output": y, "a view of it": y[0], "the input": x, "a parameter": weight}
-    changed_quietly(targets[changed].detach())
+        targets = {
+            "another tensor": other,
+            "the output": y,
+            "a view of it": y[0],
+            "the input": x,
+            "a parameter": weight,
+        }
+        target = targets[changed].detach()
+        del y, targets
+    changed_quietly(target)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(loss, weight)
 
@@ -124,8 +141,8 @@ def block():
     return nn.Sequential(*layers).to(helpers.DEVICE)
 
 
-@pytest.mark.parametrize(("prepare", "dropped"), [(fusednorm.convert, 2), (fused, 3)], ids=["convert", "back end"])
-def test_a_model_holds_less_and_updates_its_statistics_once(cpu, prepare, dropped):
+@pytest.mark.parametrize("prepare", [fusednorm.convert, fused], ids=["convert", "back end"])
+def test_a_model_holds_less_and_updates_its_statistics_once(cpu, prepare):
     torch.compiler.reset()
     x, model = randn(4, 4, 32, 32), prepare(block())
 
@@ -138,7 +155,7 @@ def test_a_model_holds_less_and_updates_its_statistics_once(cpu, prepare, droppe
 
     held(model, contextlib.nullcontext)
     saving = held(block(), contextlib.nullcontext) - held(model, recompute_norms)
-    assert saving == pytest.approx(dropped * 2 * x.numel() * BF16.itemsize, rel=0.1)
+    assert saving == pytest.approx(3 * 2 * x.numel() * BF16.itemsize, rel=0.1)
     assert model.get_submodule("1").num_batches_tracked == 2
 
 
@@ -209,14 +226,14 @@ def test_it_does_nothing_under_inductor(cpu):
 
 def test_dynamo_does_not_compile_the_hooks_of_code_that_it_skips(cpu):
     @torch.compiler.disable(recursive=False)
-    def step(y):
-        return torch.autograd.grad(y.sin().sum(), y)
+    def step(y, gain):
+        return torch.autograd.grad((y.pop() * gain).sum() + (gain * gain).sum(), gain)
 
     torch.compiler.reset()
-    x, graphs = randn(3, 6).requires_grad_(), []
+    x, gain, graphs = randn(3, 6).requires_grad_(), randn(6).requires_grad_(), []
     with primitive_calls() as calls, recompute_norms():
-        y = fn.layer_norm(x, (6,))
-        torch.compile(lambda y: step(y), backend=lambda graph, _: graphs.append(graph) or graph)(y)
+        y = [fn.layer_norm(x, (6,))]
+        torch.compile(lambda: step(y, gain), backend=lambda graph, _: graphs.append(graph) or graph)()
     assert not graphs and calls.count("rows_forward") == 2
 
 
@@ -226,5 +243,5 @@ def test_readers_on_two_streams_do_not_share_a_rebuilt_output(cpu, monkeypatch):
         return y.sin() + y.cos() + y.square()
 
     streams = iter(["side", "side", "main"])
-    monkeypatch.setattr("fusednorm.recompute._current_stream", lambda device: next(streams))
+    monkeypatch.setattr("fusednorm.recompute.values._current_stream", lambda device: next(streams))
     assert assert_same_bits(three_readers, [randn(3, 5)]) == 2

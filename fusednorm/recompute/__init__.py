@@ -1,0 +1,1 @@
+"""Keeps what follows from a norm out of what autograd saves, and rebuilds it in backward."""
