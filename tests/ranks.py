@@ -267,6 +267,28 @@ def fusing_and_recomputing_under_fsdp2():
 
 
 @check
+def one_call_recomputes_under_ddp_and_fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded(model):
+        mesh = dist.init_device_mesh(helpers.DEVICE, (2,))
+        fully_shard(model[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    for wrap in nn.parallel.DistributedDataParallel, sharded:
+        results = []
+        for recompute in False, True:
+            model = fusednorm.convert(small_model(), recompute=recompute)
+            model = wrap(fusednorm.SyncBatchNorm.convert_sync_batchnorm(model))
+            with primitive_calls() as calls:
+                model(mine(randn(8, 5), 4)).sin().mean().backward()
+            results.append([*(parameter.grad for parameter in model.parameters()), *model.buffers()])
+            assert calls.count("merge") == 1 and (calls.count("rows_forward") > 1) == recompute
+            assert (calls.count("channels_forward") > 1) == recompute
+        assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
+
+
+@check
 def sequence_parallel_dtensor():
     from torch.distributed.tensor import Shard, distribute_tensor
     from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module

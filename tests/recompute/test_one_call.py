@@ -1,0 +1,235 @@
+"""convert(model, recompute=True). tests/ranks.py has DDP and FSDP2."""
+
+import copy
+import gc
+import pickle
+import random
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fusednorm
+from fusednorm.measuring import memory_of
+from fusing import fused, observed
+from helpers import BF16, primitive_calls, randn
+
+SHAPE = (4, 8, 16, 16)
+ONE = 4 * torch.Size(SHAPE).numel()  # the bytes of one activation
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        y += x
+        return y.relu_()
+
+
+class SqueezeExcite(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        return x * self.conv(x.mean((2, 3), keepdim=True)).sigmoid()
+
+
+class HandWritten(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(16))
+
+    def forward(self, x):
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+def between_convolutions(*layers):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(8, 8, 1), *(layer() for layer in layers), nn.Conv2d(8, 2, 1))
+
+
+BATCH_NORM = partial(nn.BatchNorm2d, 8)
+# Each with the number of activations that are dropped.
+MODELS = {
+    "relu": ([BATCH_NORM, nn.ReLU], 1),
+    "relu6 in place": ([BATCH_NORM, partial(nn.ReLU6, inplace=True)], 2),
+    "silu": ([partial(nn.GroupNorm, 2, 8), nn.SiLU], 2),
+    "leaky relu in place": ([partial(nn.InstanceNorm2d, 8), partial(nn.LeakyReLU, inplace=True)], 1),
+    "gelu": ([partial(nn.LayerNorm, 16), nn.GELU], 2),
+    "hand-written": ([HandWritten], 1),
+    "residual blocks": ([BATCH_NORM, nn.ReLU, Residual, Residual], 3),
+    "squeeze-excite": ([BATCH_NORM, nn.SiLU, SqueezeExcite], 3),
+    "dropout": ([BATCH_NORM, nn.Dropout], 1),
+    "a costly step": ([BATCH_NORM, partial(nn.Softmax, 1)], 0),
+}
+
+
+def held(model):
+    """In activations."""
+    x = randn(*SHAPE)
+    model(x).sum().backward()
+    return round(memory_of(lambda: model(x).sum(), torch.Tensor.backward, x.device).held / ONE)
+
+
+def twins(name="residual blocks", **options):
+    model = between_convolutions(*MODELS[name][0])
+    return fusednorm.convert(copy.deepcopy(model), **options), fusednorm.convert(model, recompute=True, **options)
+
+
+def assert_same_bits(plain, model, **options):
+    want, got = (observed(m, [randn(*SHAPE)], m, **options) for m in (plain, model))
+    assert all(torch.equal(*pair) for pair in zip(got, want, strict=True))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_holds_less_with_the_same_gradients_and_statistics(cpu, name):
+    plain, model = twins(name)
+    assert_same_bits(plain, model)
+    assert_same_bits(plain, model, around=lambda: torch.autocast("cpu", BF16))
+    assert held(plain) - held(model) == MODELS[name][1]
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), fused])
+def test_it_survives_copies_and_the_fusing_back_end(cpu, copied):
+    torch.compiler.reset()
+    plain, model = twins()
+    assert held(copied(model)) == held(plain) - 3
+
+
+def test_revert_undoes_it_and_exclude_is_obeyed(cpu):
+    plain, model = twins("silu")
+    fusednorm.revert(fusednorm.convert(model, recompute=True))
+    assert b"fusednorm" not in pickle.dumps(model)
+    assert held(fusednorm.convert(model)) == held(plain)
+    plain, model = twins(exclude="4.norm")
+    assert held(plain) - held(model) == 2
+
+
+def test_anything_but_a_bool_is_refused_before_a_change():
+    model = between_convolutions(BATCH_NORM)
+    with pytest.raises(TypeError, match="recompute must be True or False"):
+        fusednorm.convert(model, recompute="no")
+    assert type(model[1]) is nn.BatchNorm2d
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_still_frees_all_and_runs_once(cpu, reentrant):
+    results = []
+    for model in twins():
+        x = randn(*SHAPE).requires_grad_()
+        with primitive_calls() as calls:
+            memory = memory_of(
+                lambda model=model, x=x: checkpoint(model, x, use_reentrant=reentrant).sum(),
+                torch.Tensor.backward,
+                x.device,
+            )
+        results.append((memory.held // ONE, x.grad, int(model[1].num_batches_tracked)))
+        assert calls.count("channels_backward") == 3
+    (_, want, batches), (activations, got, our_batches) = results
+    assert activations == 0 and torch.equal(got, want) and our_batches == batches
+
+
+@pytest.mark.parametrize("ending", ["backward", "no backward", "an error"])
+def test_nothing_is_kept_afterwards(cpu, ending):
+    _, model = twins()
+    memories = []
+    for module in model.modules():
+        module.register_forward_hook(lambda _, given, y: memories.append(weakref.ref(y.untyped_storage())))
+    if ending == "an error":
+        model[-1].register_forward_hook(lambda *_: 1 / 0)
+    gc.disable()
+    try:
+        try:
+            loss = model(randn(*SHAPE)).sum()
+            loss.backward() if ending == "backward" else (loss := None)
+        except ZeroDivisionError:
+            pass
+        assert memories and not any(memory() for memory in memories)
+    finally:
+        gc.enable()
+
+
+WRITES = [lambda y: y.data.mul_(2), lambda y: y.detach().numpy().__imul__(2), lambda y: setattr(y, "data", y.data * 2)]
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("place", [1, 2])
+def test_an_unseen_write_in_forward_is_followed_or_refused(cpu, write, place):
+    plain, model = twins("silu")
+    for each in plain, model:
+        each[place].register_forward_hook(lambda _, given, y: (write(y), None)[1])
+    try:
+        assert_same_bits(plain, model)
+    except RuntimeError as error:
+        assert "differs from the one that forward used" in str(error)
+
+
+@pytest.mark.parametrize("write", WRITES[:2])
+def test_an_unseen_write_after_forward_is_followed(cpu, write):
+    gradients, outputs = [], []
+    for model in twins("silu"):
+        model[2].register_forward_hook(lambda _, given, y: outputs.append(y))
+        loss = model(randn(*SHAPE)).sum()
+        write(outputs.pop())
+        gradients += torch.autograd.grad(loss, model[-1].weight)
+    assert torch.equal(*gradients)
+
+
+class Tangle(nn.Module):
+    """Random steps, each of which reads any earlier results."""
+
+    STEPS = (
+        lambda a, b: a + b,
+        lambda a, b: a * b,
+        lambda a, b: torch.add(a, b, alpha=2),
+        lambda a, b: (a + b).relu_(),
+        lambda a, b: F.silu(a * b, inplace=True),
+        lambda a, b: a * b.mean((2, 3), keepdim=True).sigmoid(),
+        lambda a, b: F.hardtanh(a.clone(), inplace=True),
+        lambda a, b: F.gelu(a.transpose(2, 3)),
+        lambda a, b: a.to(BF16).float(),
+        lambda a, b: F.leaky_relu(a, 0.2),
+        lambda a, b: a.contiguous(memory_format=torch.channels_last),
+    )
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.seed = seed
+        self.norms = nn.ModuleList([BATCH_NORM(), nn.GroupNorm(2, 8), nn.LayerNorm(16), nn.RMSNorm(16)])
+        self.conv = nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        choose, results = random.Random(self.seed).choice, [x]
+        for _ in range(6):
+            results.append(choose(self.norms)(self.conv(choose(results))))
+            for _ in range(2):
+                results.append(choose(self.STEPS)(results[-1], choose(results)))
+        return sum(self.conv(y) for y in results[::3])
+
+
+def test_random_models_keep_their_bits(cpu):
+    rebuilds = 0
+    for seed in range(40):
+        plain, model = fusednorm.convert(Tangle(seed)), fusednorm.convert(Tangle(seed), recompute=True)
+        with primitive_calls() as calls:
+            assert_same_bits(plain, model)
+        rebuilds += sum(name.endswith("forward") for name in calls) - 12
+    assert rebuilds > 100
+
+
+def test_relu6_and_its_reader_share_one_rebuild(cpu):
+    plain, model = twins("relu6 in place")
+    for each in plain, model:
+        nn.init.constant_(each[1].weight, 5)  # so that both bounds are reached
+    with primitive_calls() as calls:
+        assert_same_bits(plain, model)
+    assert calls.count("channels_forward") == 3
