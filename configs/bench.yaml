@@ -12,7 +12,7 @@ modes: ${suite.modes}     # any of forward, train (forward plus backward)
 contenders: [fused, torch, compile, liger]   # any of these; Liger needs a GPU
 cache_mb: 128         # inputs rotate through this much memory, so that no call finds its own in cache
 models: ["*"]         # for task=models: names from the list below
-setups: ["*"]         # for task=models: torch, convert, fused, recompute, checkpointing, compile, compile_convert
+setups: ["*"]         # for task=models: names from the list below
 precision: bf16-mixed # for task=models: bf16-mixed or 32-true
 batch_size: null      # for task=models: null takes one that suits the model and the device
 

@@ -16,7 +16,7 @@ from fusednorm.train.settings import typed
 
 from . import accuracy, coverage, host, memory, models, speed, tuning
 from .public_models import MODELS
-from .settings import Settings
+from .settings import SETUPS, Settings
 from .shapes import SHAPES, dimensions
 from .workloads import OPS
 
@@ -56,6 +56,7 @@ def _help() -> str:
         "ops": OPS,
         "shapes, with their sizes on a CPU": ["tiny", "tiny_nchw", "tiny_nhwc", *shapes],
         "models": MODELS,
+        "setups": SETUPS,
     }
     lists = (f"== {key} ==\n{textwrap.fill(', '.join(names), 110)}" for key, names in choices.items())
     return "\n\n".join([keys("bench", ()), *lists])

@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import fusednorm
+from fusednorm import compat
 from fusednorm.measuring import Memory, describe, memory_of, seconds_of
 from fusednorm.tables import Page
 from fusednorm.train.records import write_json
 
 from .public_models import MODELS, PublicModel
-from .settings import Settings
+from .settings import SETUPS, Settings
 from .timing import SPEEDUP, interleave, mean_speedup, speedup_of
 
-OURS = ("convert", "fused", "recompute", "compile_convert")
+OURS = ("convert", "fused", "recompute", "compile_convert", "compile_recompute")
 # Each setup is also held against the one that it adds to.
-BASELINES = {"recompute": "fused", "compile_convert": "compile"}
+BASELINES = {"recompute": "convert"} | {setup: "compile" for setup in SETUPS if setup.startswith("compile_")}
+MEMORY_BUDGET = 0.99  # any value under 1 makes the partitioner recompute pointwise operators
 WARMUP_STEPS, BATCHES, RATE = 2, 4, 1e-3
 LOSS_TOLERANCE = 0.05  # of torch's first loss, at any step
 
@@ -42,15 +44,16 @@ class Training:
         self.public, self.batches, self.device, self.mixed = public, batches, device, mixed
         model = public.model().to(device)
         if setup in OURS:
-            fusednorm.convert(model)
+            fusednorm.convert(model, recompute=setup.endswith("recompute"))
         if setup == "checkpointing":
             _checkpoint_blocks(model, public.blocks)
         self.call: Callable[..., Any] = model
-        if setup in ("fused", "recompute"):
+        if setup == "fused":
             self.call = torch.compile(model, backend="fusednorm")
         elif setup.startswith("compile"):
-            self.call = torch.compile(model)
-        self.around_forward = fusednorm.recompute_norms if setup == "recompute" else nullcontext
+            self.call = torch.compile(model, options={"layout_optimization": setup != "compile_no_layout"})
+        budget = partial(compat.activation_memory_budget, MEMORY_BUDGET)
+        self.around_forward = budget if setup == "compile_budget" else nullcontext
         self.optimizer = torch.optim.SGD(model.parameters(), RATE, fused=True)
         self.losses: list[Tensor] = []
 
@@ -136,7 +139,7 @@ def _summarize(page: Page, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
                     pairs[setup, peer][row["model"]] = (times[peer], times[setup])
     summary = []
     if pairs:
-        page.table("setup".ljust(15), "over   ", "model".ljust(15), SPEEDUP)
+        page.table("setup".ljust(17), "over   ", "model".ljust(15), SPEEDUP)
     for (setup, peer), by_model in pairs.items():
         ratios = {} if peer == "torch" else {model: speedup_of(*pair) for model, pair in by_model.items()}
         for model, ratio in (ratios | {"geometric mean": mean_speedup(list(by_model.values()))}).items():
@@ -154,7 +157,7 @@ def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
         "Memory is what the step allocates: held after forward, and at its peak."
     )
     memories = (f"{kind}, MiB".ljust(12) for kind in ("held", "peak"))
-    page.table("model".ljust(15), "setup".ljust(15), "step, ms", SPEEDUP, *memories, "loss gap", "first step, s")
+    page.table("model".ljust(15), "setup".ljust(17), "step, ms", SPEEDUP, *memories, "loss gap", "first step, s")
     for name in settings.models:
         public = MODELS[name]
         size = settings.batch_size or (public.gpu_batch if results["on_gpu"] else public.cpu_batch)

@@ -15,7 +15,10 @@ from .shapes import SHAPES, Shape, written
 from .workloads import DTYPES, OPS
 
 CONTENDERS = ("fused", "torch", "compile", "liger")
-SETUPS = ("torch", "convert", "fused", "recompute", "checkpointing", "compile", "compile_convert")
+SETUPS = (
+    *("torch", "convert", "recompute", "fused", "checkpointing"),
+    *("compile", "compile_convert", "compile_recompute", "compile_budget", "compile_no_layout"),
+)
 
 
 def _matching(key: str, patterns: list[str], options: Iterable[str], hint: str = "") -> list[str]:
