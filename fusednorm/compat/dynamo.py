@@ -87,16 +87,18 @@ def _output_graph() -> Any:
 def in_marked_modules(mark: str) -> Callable[[fx.Node], bool]:
     """Tells whether a node of the graph that Dynamo is compiling is in a module that has this attribute.
 
-    Modules of one class may share the graph, so it is also made to guard that the others have none.
+    Modules of one class may share the graph, so it is also made to guard which of them have it.
     """
     output, marked = _output_graph(), set()
+    guards, install = private("torch._dynamo.guards.GuardBuilder"), private("torch._dynamo.guards.install_guard")
     absent = partial(private("torch._dynamo.guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT"), attr=mark)
     for key, variable in output.side_effects.id_to_variable.items():
         if isinstance(module := vars(variable).get("value"), nn.Module) and variable.source is not None:
             if mark in vars(module):
                 marked.add(str(key))
+                install(private("torch._dynamo.source.AttrSource")(variable.source, mark).make_guard(guards.HASATTR))
             else:
-                private("torch._dynamo.guards.install_guard")(variable.source.make_guard(absent))
+                install(variable.source.make_guard(absent))
     if isinstance(root := _root_module(), nn.Module) and mark in vars(root):
         return lambda node: True
     return lambda node: any(key.partition("@")[0] in marked for key in node.meta.get("nn_module_stack", ()))

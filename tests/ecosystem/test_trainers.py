@@ -37,9 +37,8 @@ def language_model(lora):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = transformers.Qwen3ForCausalLM(
-        transformers.Qwen3Config(vocab_size=64, **sizes, head_dim=16, num_hidden_layers=2)
-    )
+    config = transformers.Qwen3Config(**sizes, vocab_size=64, head_dim=16, num_hidden_layers=2)
+    model = transformers.Qwen3ForCausalLM(config)
     if lora:
         peft = pytest.importorskip("peft")
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))

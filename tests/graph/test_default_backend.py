@@ -80,14 +80,14 @@ def test_only_converted_norms_are_fused(cpu):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_recomputing_holds_one_activation_less(cpu, name):
-    plain, sizes = MODELS[name](), []
+    plain, calls = MODELS[name](), []
     want = observed(twin := copy.deepcopy(plain), [randn(*SHAPE)], twin)
     for recompute in False, True:
         model = fusednorm.convert(copy.deepcopy(plain), recompute=recompute)
         compiled = torch.compile(model, backend=PARTITIONING, fullgraph=True)
         assert_same(observed(compiled, [randn(*SHAPE)], model), want, 2e-5)
-        sizes.append(held(compiled))
-    assert sizes == [2, 1]
+        calls.append(compiled)
+    assert [held(call) for call in reversed(calls)] == [1, 2]
 
 
 def test_inductor_runs_the_fused_kernels_and_recomputes(cpu):
