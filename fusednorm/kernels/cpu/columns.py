@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusednorm.kernels.contracts import ColumnNorm, Launch, RowBackwardOperands, RowGradients, RowOperands, RowResults
+from fusednorm.kernels.cpu.helpers import inlined, subroutine
 from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, prefetch, present, put, shifted, splat, store
 from fusednorm.kernels.cpu.partials import parameter_sums
 from fusednorm.kernels.cpu.plans import RUN, cdiv, column_blocks
 from fusednorm.kernels.cpu.row_walk import standardized
 from fusednorm.kernels.cpu.strips import Sums, down
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, any_lane, fma, full, inlined, sqrt, subroutine
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, any_lane, fma, full, sqrt
 from fusednorm.kernels.cpu.welford import (
     at_most,
     centre,

@@ -35,8 +35,10 @@ def _resize(builder: Any, value: Any, target: Any) -> Any:
 def widen(context: Any, builder: Any, raw: Any, storage: str, target: Any) -> Any:
     if storage == "int64":
         return builder.sitofp(raw, target)
-    if storage == "bfloat16":
-        # One shuffle puts each value in an upper half, where an extension and a shift would be twice the work.
+    if storage == "bfloat16" and LANES == 16:
+        raw = builder.bitcast(builder.shl(builder.zext(raw, INTS), _ints(builder, 16)), FLOATS)
+    elif storage == "bfloat16":
+        # With AVX-512, one shuffle puts each value in an upper half, which is half the work.
         places = [place for lane in range(LANES) for place in (LANES, lane)]
         spread = builder.shuffle_vector(raw, SHORTS(None), ir.Constant(ir.VectorType(I32, 2 * LANES), places))
         raw = builder.bitcast(spread, FLOATS)
@@ -55,7 +57,7 @@ def narrow(context: Any, builder: Any, value: Any, storage: str) -> Any:
     value = _resize(builder, value, FLOATS)
     if storage == "bfloat16":
         is_nan = builder.fcmp_unordered("uno", value, value)
-        bits = builder.select(is_nan, _ints(builder, 0x7FC00000), _rounding(builder, builder.bitcast(value, INTS), 16))
+        bits = builder.or_(builder.sext(is_nan, INTS), _rounding(builder, builder.bitcast(value, INTS), 16))
         # One shuffle picks the upper halves, where a shift and a truncation would take three times the work.
         pairs = builder.bitcast(bits, ir.VectorType(SHORTS.element, 2 * LANES))
         return builder.shuffle_vector(pairs, pairs, ir.Constant(INTS, list(range(1, 2 * LANES, 2))))

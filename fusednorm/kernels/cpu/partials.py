@@ -6,9 +6,10 @@ Partials are sums of g and of g * x̂, [2, parts, samples, channels].
 from typing import Any
 
 from fusednorm.kernels.cpu.build import in_double
+from fusednorm.kernels.cpu.helpers import inlined
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, present, store
 from fusednorm.kernels.cpu.tiles import bundle_at
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full
 
 
 @inlined

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from fusednorm.kernels.cpu.helpers import inlined
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, present, shifted, splat
 from fusednorm.kernels.cpu.plans import AHEAD, SPAN
 from fusednorm.kernels.cpu.strips import Sums, along
-from fusednorm.kernels.cpu.vector import Vector, across, full, inlined
+from fusednorm.kernels.cpu.vector import Vector, across, full
 from fusednorm.kernels.cpu.welford import finite_or_zero
 from fusednorm.kernels.layout import Axes
 

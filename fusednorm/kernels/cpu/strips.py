@@ -6,18 +6,23 @@ Whole vectors and ragged ones get separate loops, so that the first has no masks
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fusednorm.kernels.cpu.helpers import inlined
 from fusednorm.kernels.cpu.plans import RUN
-from fusednorm.kernels.cpu.vector import LANE_BITS, LANES, Vector, inlined
+from fusednorm.kernels.cpu.vector import LANE_BITS, LANES, Vector
 
 Sums = tuple[Vector, Vector]
 
 
 class Strip(NamedTuple):
-    """`whole` vectors in runs of `run`, then `ragged` vectors of `live` lanes. Vectors are `stride` apart."""
+    """`runs` of whole vectors, each `run` long but the `last`; then `ragged` vectors of `live` lanes.
+
+    Vectors are `stride` apart.
+    """
 
     offset: int
-    whole: int
+    runs: int
     run: int
+    last: int
     run_stride: int
     stride: int
     ragged_offset: int
@@ -27,17 +32,16 @@ class Strip(NamedTuple):
 
 @inlined
 def along(offset: int, length: int) -> Strip:
-    live = length & (LANES - 1)
-    return Strip(offset, length >> LANE_BITS, RUN, RUN * LANES, LANES, offset + length - live, min(live, 1), live)
+    whole, live = length >> LANE_BITS, length & (LANES - 1)
+    runs, last = (whole + RUN - 1) // RUN, (whole - 1) % RUN + 1
+    return Strip(offset, runs, RUN, last, RUN * LANES, LANES, offset + length - live, min(live, 1), live)
 
 
 @inlined
 def down(offset: int, width: int, rows: int, stride: int) -> Strip:
     """A few short rows, taken one column of vectors at a time."""
-    live = width & (LANES - 1)
-    return Strip(
-        offset, (width >> LANE_BITS) * rows, rows, LANES, stride, offset + width - live, rows if live else 0, live
-    )
+    runs, live = width >> LANE_BITS, width & (LANES - 1)
+    return Strip(offset, runs, rows, rows, LANES, stride, offset + width - live, rows if live else 0, live)
 
 
 def summed_over_strip(step: Callable[..., Sums]) -> Any:
@@ -45,20 +49,21 @@ def summed_over_strip(step: Callable[..., Sums]) -> Any:
     step = inlined(step)
 
     def walk(strip: Strip, zero: Vector, *context: Any) -> Sums:
-        first = second = zero
-        start, left = strip.offset, strip.whole
-        while left > 0:
-            sums, at, end = (zero, zero), start, start + min(left, strip.run) * strip.stride
-            while at != end:
+        totals, start, runs = (zero, zero), strip.offset, strip.runs
+        while runs > 0:
+            sums, at, left = (zero, zero), start, strip.run if runs > 1 else strip.last
+            while True:
                 sums = step(sums, at, LANES, *context)
-                at += strip.stride
-            first, second = first + sums[0], second + sums[1]
-            start, left = start + strip.run_stride, left - strip.run
-        sums, at, end = (zero, zero), strip.ragged_offset, strip.ragged_offset + strip.ragged * strip.stride
-        while at != end:
-            sums = step(sums, at, strip.live & (LANES - 1), *context)
-            at += strip.stride
-        return first + sums[0], second + sums[1]
+                at, left = at + strip.stride, left - 1
+                if left <= 0:
+                    break
+            totals = totals[0] + sums[0], totals[1] + sums[1]
+            start, runs = start + strip.run_stride, runs - 1
+        at, left = strip.ragged_offset, strip.ragged
+        while left > 0:
+            totals = step(totals, at, strip.live & (LANES - 1), *context)
+            at, left = at + strip.stride, left - 1
+        return totals
 
     return inlined(walk)
 
@@ -68,17 +73,18 @@ def over_strip(step: Callable[..., None]) -> Any:
     step = inlined(step)
 
     def walk(strip: Strip, *context: Any) -> None:
-        start, left = strip.offset, strip.whole
-        run = left if strip.run_stride == strip.run * strip.stride else strip.run
-        while left > 0:
-            at, end = start, start + run * strip.stride
-            while at != end:
+        start, runs = strip.offset, strip.runs
+        while runs > 0:
+            at, left = start, strip.run if runs > 1 else strip.last
+            while True:
                 step(at, LANES, *context)
-                at += strip.stride
-            start, left = start + strip.run_stride, left - run
-        at, end = strip.ragged_offset, strip.ragged_offset + strip.ragged * strip.stride
-        while at != end:
+                at, left = at + strip.stride, left - 1
+                if left <= 0:
+                    break
+            start, runs = start + strip.run_stride, runs - 1
+        at, left = strip.ragged_offset, strip.ragged
+        while left > 0:
             step(at, strip.live & (LANES - 1), *context)
-            at += strip.stride
+            at, left = at + strip.stride, left - 1
 
     return inlined(walk)

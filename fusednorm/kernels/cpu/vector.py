@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -21,10 +21,6 @@ LANE_BITS = LANES.bit_length() - 1
 I32 = ir.IntType(32)
 Vector: TypeAlias = Any  # exists only in compiled code
 Lowering: TypeAlias = tuple[Any, Callable[..., Any]]
-
-_INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inlined: Callable[[Any], Any] = njit(forceinline=True, **_INTERNAL)
-subroutine: Callable[[Any], Any] = njit(**_INTERNAL)
 
 
 class VectorType(types.Type):
@@ -172,6 +168,16 @@ def any_lane(typing: Any, mask: Any) -> Lowering:
         return cgutils.is_not_null(builder, builder.bitcast(args[0], ir.IntType(LANES)))
 
     return types.boolean(mask), emit
+
+
+@primitive
+def assume(typing: Any, fact: Any) -> Lowering:
+    """The compiler then drops the code for the other case."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.assume(args[0])
+
+    return types.void(types.boolean), emit
 
 
 @primitive

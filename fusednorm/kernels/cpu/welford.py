@@ -7,9 +7,10 @@ misled, they are taken again around the mean that they gave. If they left the ra
 import math
 
 from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK
+from fusednorm.kernels.cpu.helpers import inlined
 from fusednorm.kernels.cpu.memory import Pointer, load_or, prefetch
 from fusednorm.kernels.cpu.strips import Sums, summed_over_strip
-from fusednorm.kernels.cpu.vector import Vector, any_lane, copysign, fma, full, inlined, where
+from fusednorm.kernels.cpu.vector import Vector, any_lane, copysign, fma, full, where
 
 # Around a larger mean, any deviation but 0 has a square in range; and growing the mean itself might overflow.
 LARGEST_GROWN_MEAN = 2.0**-20
