@@ -25,19 +25,26 @@ def compiles(tmp_path, monkeypatch):
 
     def start():
         build._builds.pop("answer_test", None)
-        address, out = build.compile_function(answer, (numba.types.CPointer(numba.int64),), "test"), ctypes.c_int64()
+        misses, out = [], ctypes.c_int64()
+        address = build.compile_function(answer, (numba.types.CPointer(numba.int64),), "test", lambda: misses.append(1))
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(ctypes.addressof(out))
         assert out.value == 42
-        return not build._builds["answer_test"].cache_hits
+        return bool(misses)
 
     return start
 
 
-def test_a_cold_compile_is_announced_once_and_then_cached(compiles, tmp_path, caplog):
+def test_a_cold_compile_is_cached(compiles, tmp_path):
     assert [compiles(), compiles()] == [True, False]
     shutil.rmtree(tmp_path)
     assert compiles()
-    assert [(record.levelname, "is compiling" in record.message) for record in caplog.records] == [("WARNING", True)]
+
+
+def test_each_stall_says_what_is_compiled(tmp_path):
+    program = "import torch, fusednorm\nfor dtype in [torch.half, torch.half, torch.float]:\n"
+    program += "  fusednorm.var(torch.ones(3, dtype=dtype))"
+    lines = run_python("-c", program, NUMBA_CACHE_DIR=str(tmp_path)).stderr.splitlines()
+    assert [line.partition("is compiling")[2][-8:] for line in lines] == ["float16)", "float32)"]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +97,10 @@ def test_the_key_covers_every_source_that_the_kernels_import_and_the_processor(t
     keys = [disk._fingerprint()]
     for name in "contracts.py", "layout.py", "cpu/vector.py":
         with (tmp_path / "kernels" / name).open("a") as file:
-            file.write("#")
+            file.write("# Comments do not count.\n")
+        assert disk._fingerprint() == keys[-1]
+        with (tmp_path / "kernels" / name).open("a") as file:
+            file.write("pass")
         keys.append(disk._fingerprint())
     codegen = type(disk.cpu_target.target_context.codegen())
     monkeypatch.setattr(codegen, "magic_tuple", lambda _: ("x86_64-unknown-linux-gnu", "another", "+avx2"))

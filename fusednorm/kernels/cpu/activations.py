@@ -3,17 +3,16 @@
 import math
 
 from fusednorm.kernels.contracts import ACTIVATIONS, SATURATED
+from fusednorm.kernels.cpu.helpers import inlined
 from fusednorm.kernels.cpu.vector import (
     LANES,
     Vector,
     copysign,
     fma,
     full,
-    inlined,
     is_double,
     lane,
     power_of_two,
-    subroutine,
     where,
     with_lane,
 )
@@ -82,7 +81,7 @@ def _silu_slope(z: Vector) -> Vector:
     return sigmoid * fma(z, 1 - sigmoid, 1)
 
 
-@subroutine
+@inlined
 def _other(z: Vector, code: int) -> Vector:
     if code == HARDSWISH:
         return z * where(z < -3, 0, where(z > 3, 1, (z + 3) * (1 / 6)))
@@ -91,7 +90,7 @@ def _other(z: Vector, code: int) -> Vector:
     return _times_sigmoid(full(z, 1), z) if code == SIGMOID else _times_sigmoid(z, _tanh_gelu_argument(z))
 
 
-@subroutine
+@inlined
 def _through_other(dy: Vector, z: Vector, code: int) -> Vector:
     if code == HARDSWISH:
         return where(z <= -3, 0, where(z < 3, dy * fma(z, 1 / 3, 0.5), dy))

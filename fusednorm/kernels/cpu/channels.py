@@ -3,10 +3,11 @@
 from typing import Any
 
 from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE, STATE_PLANES
-from fusednorm.kernels.cpu.activations import NONE, RELU, RELU6, SILU, activate, through_activation
-from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, store
+from fusednorm.kernels.cpu.activations import NONE, RELU, activate, through_activation
+from fusednorm.kernels.cpu.helpers import inlined, subroutine
+from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, only_if, prefetch, present, store
 from fusednorm.kernels.cpu.plans import Geometry
-from fusednorm.kernels.cpu.strips import Strip, Sums, over_strip, summed_over_strip
+from fusednorm.kernels.cpu.strips import Sums, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.tiles import (
     Tile,
     ahead_of,
@@ -20,7 +21,7 @@ from fusednorm.kernels.cpu.tiles import (
     strip_at,
     write,
 )
-from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, inlined, sqrt, subroutine
+from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, sqrt
 
 # The table starts with the planes of the state, and four of them give way to what is made from them.
 MEAN_HI, OFFSET, RSTD, GAIN, BIAS, SUM, PRODUCTS = HI, LO, M2, COUNT, SCALE, STATE_PLANES, STATE_PLANES + 1
@@ -63,27 +64,6 @@ def _coefficients(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
     )
 
 
-def _specialised(walk: Any) -> Any:
-    """Gives each common activation a loop of its own, in which the tests are constants and so vanish."""
-
-    def dispatch(strip: Strip, source: Any, *context: Any) -> Any:
-        x, residual, (code, slope), ahead = source
-        if present(residual):
-            if code == RELU:
-                return walk(strip, (x, residual, (RELU, slope), ahead), *context)
-        elif code == NONE:
-            return walk(strip, (x, null(residual), (NONE, slope), ahead), *context)
-        elif code == RELU:
-            return walk(strip, (x, null(residual), (RELU, slope), ahead), *context)
-        elif code == RELU6:
-            return walk(strip, (x, null(residual), (RELU6, slope), ahead), *context)
-        elif code == SILU:
-            return walk(strip, (x, null(residual), (SILU, slope), ahead), *context)
-        return walk(strip, source, *context)
-
-    return inlined(dispatch)
-
-
 @inlined
 def _centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector, Vector]:
     """x̂, and the activation's argument."""
@@ -108,15 +88,14 @@ def _behind_activation(at: int, live: int, source: Any, coefficients: Any, dy: P
     return xhat, through_activation(load(dy, at, live), z, source[2])
 
 
-@_specialised
 @over_strip
-def _normalize_strip(at: int, live: int, source: Any, coefficients: Any, y: Pointer) -> None:
+def normalize_strip(at: int, live: int, source: Any, coefficients: Any, y: Pointer) -> None:
     prefetch(y, at + source[3])
     store(y, at, live, activate(_centred(at, live, source, coefficients)[1], source[2]))
 
 
 @summed_over_strip
-def _sum_strip(sums: Sums, at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dresidual: Pointer) -> Sums:
+def sum_strip(sums: Sums, at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dresidual: Pointer) -> Sums:
     xhat, g = _behind_activation(at, live, source, coefficients, dy)
     if present(source[1]) and present(dresidual):
         prefetch(dresidual, at + source[3])
@@ -124,15 +103,8 @@ def _sum_strip(sums: Sums, at: int, live: int, source: Any, coefficients: Any, d
     return sums[0] + g, fma(g, xhat, sums[1])
 
 
-@_specialised
-@inlined
-def _summed_strip(strip: Strip, source: Any, zero: Vector, *context: Any) -> Sums:
-    return _sum_strip(strip, zero, source, *context)
-
-
-@_specialised
 @over_strip
-def _grad_strip(at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dx: Pointer, terms: Any) -> None:
+def grad_strip(at: int, live: int, source: Any, coefficients: Any, dy: Pointer, dx: Pointer, terms: Any) -> None:
     xhat, g = _behind_activation(at, live, source, coefficients, dy)
     constant, slope = terms
     prefetch(dx, at + source[3])
@@ -148,34 +120,34 @@ def _frozen_grad_strip(at: int, live: int, source: Any, coefficients: Any, dy: P
 
 def normalize(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
-    table = new_table(call.x)
+    table, residual = new_table(call.x), only_if(call.has_residual, call.residual)
     for task in range(first, last):
-        tile = locate(task, call.geometry)
+        tile = locate(task, call.geometry, call.interleaved)
         _fill(
             table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats)
         )
         for row in range(0, tile.rows, tile.row_step):
-            source = (call.x, call.residual, (call.activation, call.negative_slope), ahead_of(tile, row))
+            source = (call.x, residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
-                _normalize_strip(strip_at(tile, row, unit), source, _coefficients(table, tile, unit), call.y)
+                normalize_strip(strip_at(tile, row, unit), source, _coefficients(table, tile, unit), call.y)
 
 
 def grad_sums(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     geometry, partials = call.geometry, call.partials
     slots = geometry.samples * geometry.channels
-    table, zero = new_table(call.x), full(call.x, 0)
+    table, zero, residual = new_table(call.x), full(call.x, 0), only_if(call.has_residual, call.residual)
     for task in range(first, last):
-        tile = locate(task, geometry)
+        tile = locate(task, geometry, call.interleaved)
         _fill(table, tile, geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats))
         for unit in range(tile.units):
             write(table, unit, SUM, zero)
             write(table, unit, PRODUCTS, zero)
         for row in range(0, tile.rows, tile.row_step):
-            source = (call.x, call.residual, (call.activation, call.negative_slope), ahead_of(tile, row))
+            source = (call.x, residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
-                sums = _summed_strip(strip, source, zero, coefficients, call.dy, call.dresidual)
+                sums = sum_strip(strip, zero, source, coefficients, call.dy, call.dresidual)
                 write(table, unit, SUM, read(table, unit, SUM) + sums[0])
                 write(table, unit, PRODUCTS, read(table, unit, PRODUCTS) + sums[1])
         pool_sums(table, tile, SUM)
@@ -189,17 +161,18 @@ def grad_sums(first: int, last: int, arguments: Any) -> None:
 def grad_input(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     sums = null(call.sums) if call.frozen else call.sums
-    residual, activation = (null(call.residual), NONE) if call.gated else (call.residual, call.activation)
+    residual = only_if(call.has_residual and not call.gated, call.residual)
+    activation = NONE if call.gated else call.activation
     table = new_table(call.x)
     for task in range(first, last):
-        tile = locate(task, call.geometry)
+        tile = locate(task, call.geometry, call.interleaved)
         _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), sums)
         for row in range(0, tile.rows, tile.row_step):
             source = (call.x, residual, (activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
                 strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
                 terms = coefficient(table, tile, unit, SUM), coefficient(table, tile, unit, PRODUCTS)
-                if present(sums):
-                    _grad_strip(strip, source, coefficients, call.g, call.dx, terms)
+                if not call.frozen:
+                    grad_strip(strip, source, coefficients, call.g, call.dx, terms)
                 else:
                     _frozen_grad_strip(strip, source, coefficients, call.g, call.dx)

@@ -4,12 +4,14 @@ Numba's own cache would not do. It keys a function on its own file alone, fails 
 and ignores a folder that it cannot write to.
 """
 
+import ast
 import hashlib
 import logging
 import os
 import pickle
 import sys
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -29,8 +31,9 @@ logger = logging.getLogger("fusednorm")
 
 
 def _fingerprint() -> str:
-    """Of all that decides the machine code: the sources, the compilers and the processor."""
-    sources = [path.read_bytes() for folder in (_HERE.parent, _HERE) for path in sorted(folder.glob("*.py"))]
+    """Of all that decides the machine code: the sources but for comments, the compilers and the processor."""
+    paths = [path for folder in (_HERE.parent, _HERE) for path in sorted(folder.glob("*.py"))]
+    sources = [ast.dump(ast.parse(path.read_bytes())) for path in paths]
     tools = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, numba.config.OPT)
     processor = cpu_target.target_context.codegen().magic_tuple()
     return hashlib.sha256(repr((sources, tools, processor)).encode()).hexdigest()[:16]
@@ -53,7 +56,8 @@ def _say_once(message: str) -> None:
 class Entry:
     """Has the two methods that Numba calls on a function's cache."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_a_miss: Callable[[], object]) -> None:
+        self.on_a_miss = on_a_miss
         self.paths = [folder / f"{name}-{FINGERPRINT}.nbc" for folder in _folders()]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -67,9 +71,7 @@ class Entry:
                 context.refresh()
                 with suppress(AttributeError):  # these names are Numba's own, and it may change them
                     return CompileResult._rebuild(context, *pickle.loads(payload))
-        _say_once(
-            "fusednorm is compiling its CPU kernels, which takes some seconds for each dtype. They are then cached."
-        )
+        self.on_a_miss()
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from fusednorm.kernels import forks
 from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.cpu import team
-from fusednorm.kernels.cpu.build import Kernel, build_kernel, compile_function
+from fusednorm.kernels.cpu.build import Constant, Kernel, build_kernels, compile_function
 from fusednorm.kernels.cpu.memory import Pointer
 from fusednorm.kernels.layout import picker
 from fusednorm.kernels.pages import prefer_huge_pages, wants_huge_pages
@@ -54,12 +54,12 @@ def _warn_of_one_thread() -> None:
 
 @cache
 def _worker() -> tuple[int, Callable[[bytes], None]]:
-    address = compile_function(team.work, (types.CPointer(types.int64),), "team")
+    address = compile_function(team.work, (types.CPointer(types.int64),), "team", lambda: None)
     return address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
 class _Variant(NamedTuple):
-    """What only the dtypes change in a job."""
+    """What only the dtypes and the constants change in a job."""
 
     kernels: bytes
     present: Callable[..., Sequence[Tensor]]
@@ -80,24 +80,28 @@ class Pipeline:
         self.fresh = [index for index, name in enumerate(record._fields) if name in LARGE_RESULTS]
         self.numbers = struct.Struct("".join(_code(kind) for kind in kinds[self.pointers :]))
         self.tasks = struct.Struct(f"{len(kernels)}q")
-        self.variants: dict[tuple[torch.dtype | None, ...], _Variant] = {}
+        self.constants = [name for name, kind in record.__annotations__.items() if kind is Constant]
+        self.variants: dict[tuple[Any, ...], _Variant] = {}
 
-    def _prepare(self, dtypes: tuple[torch.dtype | None, ...]) -> _Variant:
-        addresses = [build_kernel(kernel, self.record, dtypes) for kernel in self.kernels]
+    def _prepare(self, dtypes: tuple[torch.dtype | None, ...], values: tuple[int, ...]) -> _Variant:
+        constants = dict(zip(self.constants, values, strict=True))
+        addresses = build_kernels(self.kernels, self.record, dtypes, constants)
         words = [*_TEAM_CALLS, self.together, len(self.kernels), *addresses]
         kernels = struct.pack(f"{len(words)}Q", *words)
         pointers = "".join("8x" if dtype is None else "Q" for dtype in dtypes)
         job = struct.Struct(f"Qq{len(kernels) + self.tasks.size}s{pointers}{self.numbers.size}s")
-        return self.variants.setdefault(dtypes, _Variant(kernels, picker(dtypes), job.pack))
+        return self.variants.setdefault((dtypes, values), _Variant(kernels, picker(dtypes), job.pack))
 
     def bind(self, arguments: Any, tasks: tuple[int, ...], elements: int, slabs: int = 0) -> Launch:
         """Plan each kernel's tasks, over about `elements` values. `arguments` holds examples of the tensors.
 
         The launch takes the record's tensors in order.
         """
-        examples, (address, work) = arguments[: self.pointers], _worker()
+        examples = arguments[: self.pointers]
         dtypes = tuple([None if example is None else example.dtype for example in examples])
-        kernels, present, pack = self.variants.get(dtypes) or self._prepare(dtypes)
+        key = dtypes, tuple([getattr(arguments, name) for name in self.constants])
+        kernels, present, pack = self.variants.get(key) or self._prepare(*key)
+        address, work = _worker()
         flat: list[float] = []
         for number in arguments[self.pointers :]:
             flat += number if isinstance(number, tuple) else (number,)
@@ -128,4 +132,4 @@ class Pipeline:
 
 
 def _code(kind: Any) -> str:
-    return {int: "q", float: "d"}.get(kind) or "q" * len(kind._fields)
+    return {int: "q", Constant: "q", float: "d"}.get(kind) or "q" * len(kind._fields)

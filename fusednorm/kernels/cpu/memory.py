@@ -152,6 +152,17 @@ def null(typing: Any, like: Any) -> Lowering:
 
 
 @primitive
+def only_if(typing: Any, is_there: Any, pointer: Any) -> Lowering:
+    """Given a constant, it lets the compiler decide every test of whether the pointer is present."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.assume(builder.or_(builder.not_(args[0]), cgutils.is_not_null(builder, args[1])))
+        return builder.select(args[0], args[1], context.get_constant_null(pointer))
+
+    return pointer(types.boolean, pointer), emit
+
+
+@primitive
 def prefetch(typing: Any, pointer: Any, index: Any) -> Lowering:
     """Start a read into the second-level cache; harmless at any address."""
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from fusednorm.kernels.contracts import COUNT, HI, LO, M2, SCALE, STATE_PLANES
 from fusednorm.kernels.cpu.build import in_double
+from fusednorm.kernels.cpu.helpers import inlined, subroutine
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, present, rounded, splat, store
 from fusednorm.kernels.cpu.plans import SAMPLE, Geometry
 from fusednorm.kernels.cpu.strips import Sums, along
@@ -22,19 +23,7 @@ from fusednorm.kernels.cpu.tiles import (
     strip_at,
     write,
 )
-from fusednorm.kernels.cpu.vector import (
-    LANES,
-    Vector,
-    across,
-    any_lane,
-    copysign,
-    fma,
-    full,
-    inlined,
-    sqrt,
-    subroutine,
-    where,
-)
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, any_lane, copysign, fma, full, sqrt, where
 from fusednorm.kernels.cpu.welford import (
     at_most,
     centre,
@@ -63,12 +52,12 @@ def _guess(x: Pointer, tile: Tile, unit: int) -> Vector:
     strip = strip_at(tile, 0, unit)
     live = tile.channels - unit * LANES
     pivot = finite_or_zero(load(x, strip.offset, live) if tile.inner == 1 else splat(x, strip.offset))
-    if tile.row_step == 1:
+    if tile.inner != 1 and tile.row_step == 1:
         count = min(tile.span, SAMPLE, LANES + (tile.span >> 9) * LANES)
         next_tile = tile.units * tile.span if tile.following < 0 else tile.following - tile.offset
         total = across(centred_sums(along(strip.offset, count), full(x, 0), x, pivot, full(x, 1), next_tile)[0])
     else:
-        rows = min(tile.rows, tile.row_step * (3 if tile.span < LANES else 1))
+        rows = min(tile.rows, tile.row_step * (5 if tile.inner == 1 else 3 if tile.span < LANES else 1))
         count, total = rows * tile.span, _unit_sums(x, tile, unit, rows, pivot, full(x, 1))[0]
     return centre(pivot, total * (1 / count))
 
@@ -96,7 +85,7 @@ def tile_states(first: int, last: int, arguments: Any) -> None:
     slots = geometry.samples * geometry.channels
     table, zero, one = new_table(x), full(x, 0), full(x, 1)
     for task in range(first, last):
-        tile = locate(task, geometry)
+        tile = locate(task, geometry, call.interleaved)
         count = full(x, tile.rows * tile.span)
         share = 1 / count
         # Short loops over the units, one for each step: a short row's steps would otherwise wait on each other.

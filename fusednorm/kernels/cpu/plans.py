@@ -60,7 +60,7 @@ def _strip_rows(view: ChannelView) -> int:
     Rows far apart fall in the same cache sets: eight 7x7 planes at once take twice as long as two.
     """
     if view.inner == 1:
-        return 8 if view.channels < 1024 else 4
+        return 4
     if view.outer == 1 or view.inner > SAMPLE:
         return 1
     return 4 if view.inner <= 32 else 2

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fusednorm.kernels.cpu.activations import NO_ACTIVATION, activate, through_activation
-from fusednorm.kernels.cpu.build import passing_on
-from fusednorm.kernels.cpu.memory import Pointer, load, null, prefetch, present, shifted, store
+from fusednorm.kernels.cpu.activations import activate, through_activation
+from fusednorm.kernels.cpu.helpers import inlined
+from fusednorm.kernels.cpu.memory import Pointer, load, null, only_if, prefetch, present, shifted, store
 from fusednorm.kernels.cpu.row_walk import ahead, gain, row_at, run_at, saved_for, shift, standardized, summed_over_row
 from fusednorm.kernels.cpu.strips import Sums, along, over_strip, summed_over_strip
-from fusednorm.kernels.cpu.vector import Vector, fma, full, inlined
+from fusednorm.kernels.cpu.vector import Vector, fma, full
 from fusednorm.kernels.cpu.welford import slope_unless_capped
 
 COLUMN_BLOCK = 512
@@ -71,9 +71,11 @@ def _write_gradient(at: int, live: int, operands: Any, terms: Sums, dense: Any, 
         store(dresidual, at, live, result)
 
 
-@inlined
-def _differentiate(first: int, last: int, call: Any, gates: Pointer, biases: Pointer, activation: Any) -> None:
+def row_gradients(first: int, last: int, arguments: Any) -> None:
     """A task is a block of rows from one group. Blocks of the same rows in different groups are neighbours."""
+    call = arguments[0]
+    gates, activation = only_if(call.has_gate, call.gate), (call.activation, call.negative_slope)
+    biases = call.bias if call.has_gate or call.activation else null(call.bias)
     stats, center, width, dense = call.stats, call.center, call.width, call.dense
     zero, share, plane = full(stats, 0), full(stats, -1 / width), call.terms * call.parameters
     x_ahead, aheads = (
@@ -106,19 +108,6 @@ def _differentiate(first: int, last: int, call: Any, gates: Pointer, biases: Poi
                     )
                     _write_gradient(along(0, width), operands, terms, results, dgate, aheads)
             index += count
-
-
-@passing_on
-def row_gradients(first: int, last: int, arguments: Any) -> None:
-    """With constants for what is absent, the commonest loops have no tests in them."""
-    call = arguments[0]
-    _differentiate(first, last, call, null(call.gate), null(call.bias), NO_ACTIVATION)
-
-
-@passing_on
-def activated_row_gradients(first: int, last: int, arguments: Any) -> None:
-    call = arguments[0]
-    _differentiate(first, last, call, call.gate, call.bias, (call.activation, call.negative_slope))
 
 
 @over_strip

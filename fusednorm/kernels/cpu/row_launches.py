@@ -13,12 +13,13 @@ from fusednorm.kernels.contracts import (
     RowOperands,
     RowResults,
 )
+from fusednorm.kernels.cpu.build import Constant
 from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer
 from fusednorm.kernels.cpu.partials import parameter_sums
 from fusednorm.kernels.cpu.plans import cdiv, has_too_few_blocks, row_blocks
-from fusednorm.kernels.cpu.row_gradients import COLUMN_BLOCK, activated_row_gradients, column_sums, row_gradients
-from fusednorm.kernels.cpu.rows import normalize_and_activate_rows, normalize_rows
+from fusednorm.kernels.cpu.row_gradients import COLUMN_BLOCK, column_sums, row_gradients
+from fusednorm.kernels.cpu.rows import normalize_rows
 from fusednorm.kernels.cpu.vector import LANES
 from fusednorm.kernels.layout import Axes, scratch
 
@@ -41,7 +42,8 @@ class RowsForward(NamedTuple):
     gate_strides: Axes
     dy_strides: Axes
     center: int
-    activation: int
+    has_gate: Constant
+    activation: Constant
     negative_slope: float
     weight_offset: float
     largest_rstd: float
@@ -70,7 +72,8 @@ class RowsBackward(NamedTuple):
     gate_strides: Axes
     dy_strides: Axes
     center: int
-    activation: int
+    has_gate: Constant
+    activation: Constant
     negative_slope: float
     weight_offset: float
     largest_rstd: float
@@ -81,26 +84,21 @@ class RowsBackward(NamedTuple):
     by_blocks: int  # whether blocks of rows fill the partial sums as they go
 
 
-# By whether there is an activation or a gate.
-_forward = {False: Pipeline(RowsForward, normalize_rows), True: Pipeline(RowsForward, normalize_and_activate_rows)}
-_backward = {
-    False: Pipeline(RowsBackward, row_gradients, parameter_sums),
-    True: Pipeline(RowsBackward, activated_row_gradients, parameter_sums),
-}
+_forward = Pipeline(RowsForward, normalize_rows)
+_backward = Pipeline(RowsBackward, row_gradients, parameter_sums)
 _by_columns = Pipeline(RowsBackward, row_gradients, column_sums, parameter_sums)
 
 
-def _numbers(norm: RowNorm) -> tuple[Any, ...]:
+def _numbers(norm: RowNorm, gate: Tensor | None) -> tuple[Any, ...]:
     name, negative_slope = norm.activation
-    return *norm.view, norm.center, ACTIVATIONS.index(name), negative_slope, norm.weight_offset, norm.largest_rstd
+    activation = gate is not None, ACTIVATIONS.index(name), negative_slope
+    return *norm.view, norm.center, *activation, norm.weight_offset, norm.largest_rstd
 
 
 def rows_forward(norm: RowNorm, given: RowOperands, results: RowResults) -> Launch:
     source, rows = given.x if results.total is None else results.total, norm.view.rows
-    pipeline = _forward[norm.activation.name is not None or given.gate is not None]
-    job = pipeline.bind(
-        RowsForward._make((source, *given, *results, *_numbers(norm), norm.eps)), (rows,), rows * norm.view.width
-    )
+    arguments = RowsForward._make((source, *given, *results, *_numbers(norm, given.gate), norm.eps))
+    job = _forward.bind(arguments, (rows,), rows * norm.view.width)
 
     def launch(
         x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
@@ -121,12 +119,12 @@ def rows_backward(norm: RowNorm, given: RowBackwardOperands, wanted: RowGradient
     terms, sums = blocks or 1, cdiv(parameters, LANES) if wants_sums else 0
     row_tasks = cdiv(group_rows, block_rows) * view.groups
     sizes = (group_rows, block_rows, terms, parameters, by_blocks)
-    arguments = RowsBackward._make((*given, *wanted, given.stats, *_numbers(norm), *sizes))
+    arguments = RowsBackward._make((*given, *wanted, given.stats, *_numbers(norm, given.gate), *sizes))
     if by_columns:
         job = _by_columns.bind(
             arguments, (0 if wanted.dx is None else row_tasks, cdiv(width, COLUMN_BLOCK), sums), rows * width
         )
     else:
-        job = _backward[activated].bind(arguments, (row_tasks, sums), rows * width)
+        job = _backward.bind(arguments, (row_tasks, sums), rows * width)
     new_partials = scratch(given.stats, 2 * terms * parameters * wants_sums)
     return lambda *tensors: job(*tensors, new_partials())

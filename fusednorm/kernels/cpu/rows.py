@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from fusednorm.kernels.contracts import LEAST_VARIANCE
-from fusednorm.kernels.cpu.activations import NO_ACTIVATION, activate
-from fusednorm.kernels.cpu.build import passing_on
-from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, prefetch, present, put, shifted, splat, store
+from fusednorm.kernels.cpu.activations import activate
+from fusednorm.kernels.cpu.helpers import inlined, subroutine
+from fusednorm.kernels.cpu.memory import Pointer, load, load_or, only_if, prefetch, present, put, shifted, splat, store
 from fusednorm.kernels.cpu.plans import AHEAD
 from fusednorm.kernels.cpu.row_walk import ahead, gain, row_at, run_at, saved_for, shift, standardized, summed_over_row
 from fusednorm.kernels.cpu.strips import along, over_strip
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, inlined, lane, sqrt, subroutine
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, fma, full, lane, sqrt
 from fusednorm.kernels.cpu.welford import (
     at_most,
     centre,
@@ -98,8 +98,9 @@ def _measure(
         _measure_scaled(x, stride, stats, rows, width, center, eps)
 
 
-@inlined
-def _normalize(first: int, last: int, call: Any, gates: Pointer, activation: Any) -> None:
+def normalize_rows(first: int, last: int, arguments: Any) -> None:
+    call = arguments[0]
+    gates, activation = only_if(call.has_gate, call.gate), (call.activation, call.negative_slope)
     center, width, dense = call.center, call.width, call.dense
     strides = dense if present(call.residual) else call.x_strides
     aheads = ahead(width, strides.inner), ahead(width, call.gate_strides.inner), ahead(width, dense.inner)
@@ -127,16 +128,3 @@ def _normalize(first: int, last: int, call: Any, gates: Pointer, activation: Any
                 )
                 _write_row(along(0, width), tensors, saved_for(stats, row - start, center), affine, activation, aheads)
         first += count
-
-
-@passing_on
-def normalize_rows(first: int, last: int, arguments: Any) -> None:
-    """With constants for what is absent, the commonest loop has no tests in it."""
-    call = arguments[0]
-    _normalize(first, last, call, null(call.gate), NO_ACTIVATION)
-
-
-@passing_on
-def normalize_and_activate_rows(first: int, last: int, arguments: Any) -> None:
-    call = arguments[0]
-    _normalize(first, last, call, call.gate, (call.activation, call.negative_slope))

@@ -7,10 +7,11 @@ columns of coefficients, with a value for each channel, and of running sums, wit
 
 from typing import NamedTuple
 
+from fusednorm.kernels.cpu.helpers import inlined, subroutine
 from fusednorm.kernels.cpu.memory import Pointer, load, put, splat, stack_allocator, store
 from fusednorm.kernels.cpu.plans import AHEAD, MOST_UNITS, Geometry
 from fusednorm.kernels.cpu.strips import Strip, along, down
-from fusednorm.kernels.cpu.vector import LANES, Vector, across, inlined, subroutine
+from fusednorm.kernels.cpu.vector import LANES, Vector, across, assume
 
 TABLE_COLUMNS = 7
 COLUMN = (MOST_UNITS + 1) * LANES  # one vector to spare, for stores that start between two
@@ -47,9 +48,11 @@ def _corner(task: int, geometry: Geometry) -> tuple[int, ...]:
     return sample, part, row, channel, start, ((sample * outer + row) * channels + channel) * inner + start
 
 
-@subroutine
-def locate(task: int, geometry: Geometry) -> Tile:
+@inlined
+def locate(task: int, geometry: Geometry, interleaved: int) -> Tile:
     _, outer, channels, inner, _, rows, block, span, row_step, _, _ = geometry
+    assume((inner == 1) == interleaved)
+    inner = 1 if interleaved else inner
     sample, part, row, channel, start, offset = _corner(task, geometry)
     width = min(block, channels - channel)
     contiguous = outer == 1 or (block >= channels and span >= inner)
@@ -90,7 +93,7 @@ def bundle_at(task: int, geometry: Geometry) -> tuple[int, int]:
 @inlined
 def strip_at(tile: Tile, row: int, unit: int) -> Strip:
     offset = tile.offset + row * tile.row_stride
-    if tile.row_step == 1:
+    if tile.inner != 1 and tile.row_step == 1:
         return along(offset + unit * tile.inner, tile.span)
     rows = min(tile.row_step, tile.rows - row)
     if tile.inner == 1:
