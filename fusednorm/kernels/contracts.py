@@ -30,7 +30,9 @@ COUNT, HI, LO, M2, SCALE = range(STATE_PLANES)
 SHRINK, GROW = 2.0**-90, 2.0**90
 MOST_SQUARES = 2.0**120  # of their sum
 LEAST_VARIANCE = 2.0**-100  # with eps added
-SHORT_REDUCTION = 128  # values; the state of so few would be a large share of their bytes
+# The state of so few values would be a large share of their bytes, so these are measured again in backward.
+SHORT_REDUCTION = {"cpu": 32, "triton": 128}
+SHORT_GROUP = 512  # on a CPU
 
 SATURATED = 100.0  # past this, the slope of every activation is constant
 # These are fields of the records below.
@@ -137,7 +139,7 @@ class MomentTensors(NamedTuple):
     batches: Tensor | None
     mean: Tensor | None
     spread: Tensor | None
-    stats: Tensor | None  # the merged state. Only Triton's `moments` can do without, for up to SHORT_REDUCTION values
+    stats: Tensor | None  # the merged state. `moments` can do without, for up to SHORT_REDUCTION values
 
 
 class MomentGradientTensors(NamedTuple):
@@ -165,6 +167,7 @@ class ChannelNorm(NamedTuple):
     activation: Activation = NO_ACTIVATION
     momentum: float = 0.0
     counts: bool = False
+    keeps_stats: bool = True  # a CPU can do without, for groups of up to SHORT_GROUP values
 
     @property
     def report(self) -> Report:

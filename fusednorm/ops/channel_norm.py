@@ -155,12 +155,14 @@ def _plan(call: ChannelNormCall, given: ChannelOperands) -> Run:
 def _plan_without_a_copy(call: ChannelNormCall, given: ChannelOperands, path: Path, spec: ChannelSpec) -> Run:
     if call.ranks is None and path in (Path.INLINED, Path.REFERENCE):
         return partial(_counting, call, partial(_in_plain_torch, path, spec))
+    updates = call.from_input and given.running_mean is not None
+    if not updates and small_planes.need_no_statistics(given.x, spec):
+        return channels.OPERATION.plan(path, given, spec._replace(keeps_stats=False))
     if dispatch.runs_now(path, given.x) and small_planes.suit_rows(given, spec):
         return small_planes.plan(path, given, spec)
     # A compiler can only rebuild the result if the statistics are an op of their own, as they are between ranks.
     in_two_ops = call.ranks is not None or (path is Path.CUSTOM_OP and synchronised.is_rebuilt(given))
     plan = synchronised.plan if in_two_ops else channels.OPERATION.plan
-    updates = call.from_input and given.running_mean is not None
     if updates and (path is not Path.KERNELS or spec.groups or not _kernels_can_update(given)):
         with_statistics = synchronised.plan_with_statistics if in_two_ops else channels.FORWARD.plan
         norm = with_statistics(Path.CUSTOM_OP if path is Path.KERNELS else path, given, spec)

@@ -55,6 +55,7 @@ class ChannelSpec(NamedTuple):
     momentum: float = 0.0
     counts: bool = False  # the kernel adds one to the count of batches
     ranks: str | None = None  # the process group that shares the statistics
+    keeps_stats: bool = True  # else backward measures x again
 
     @property
     def applied(self) -> Activation:
@@ -79,15 +80,13 @@ def new_like_input(x: Tensor, spec: ChannelSpec, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(x, dtype=dtype)
 
 
-def stats_shape(x: Tensor, groups: int) -> tuple[int, int]:
-    return STATE_PLANES, x.shape[0] * groups if groups else x.shape[1]
+def stats_shape(x: Tensor, spec: ChannelSpec) -> tuple[int, int]:
+    return STATE_PLANES, (x.shape[0] * spec.groups if spec.groups else x.shape[1]) if spec.keeps_stats else 0
 
 
 def norm_of(x: Tensor, strides: Strides, spec: ChannelSpec) -> ChannelNorm:
-    source = Source.RUNNING if spec.frozen else Source.BATCH
-    return ChannelNorm(
-        norm_view(x.shape, strides, spec.groups), source, spec.eps, spec.applied, spec.momentum, spec.counts
-    )
+    view, source = norm_view(x.shape, strides, spec.groups), Source.RUNNING if spec.frozen else Source.BATCH
+    return ChannelNorm(view, source, spec.eps, spec.applied, spec.momentum, spec.counts, spec.keeps_stats)
 
 
 def check_forward(op: str, given: ChannelOperands) -> None:
@@ -101,7 +100,7 @@ def allocate_forward(given: ChannelOperands, spec: ChannelSpec) -> ChannelResult
     x = given.x
     return ChannelResults(
         y=new_like_input(x, spec, spec.out_dtype),
-        stats=x.new_empty(stats_shape(x, spec.groups), dtype=accumulator(x.dtype)),
+        stats=x.new_empty(stats_shape(x, spec), dtype=accumulator(x.dtype)),
     )
 
 
@@ -119,7 +118,7 @@ def _binding(
         return primitive(ChannelNorm(view, *norm[1:]), *examples), (STATE_PLANES, view.statistics)
 
     needed = dict.fromkeys(("x", "residual", "dy"), strides)
-    return Binding(primitive(norm, given, results), needed, resize if channels > 1 else None)
+    return Binding(primitive(norm, given, results), needed, resize if channels > 1 and spec.keeps_stats else None)
 
 
 def _bind_forward(given: ChannelOperands, results: ChannelResults, spec: ChannelSpec) -> Binding:
@@ -129,7 +128,7 @@ def _bind_forward(given: ChannelOperands, results: ChannelResults, spec: Channel
 def check_backward(given: ChannelBackwardOperands, spec: ChannelSpec) -> None:
     x, residual, weight, bias, stats, dy = given
     op = f"{spec.op}_backward"
-    checks.saved(op, x, dy.shape, stats, stats_shape(dy, spec.groups))
+    checks.saved(op, x, dy.shape, stats, stats_shape(dy, spec))
     checks.operands(op, x, (x.shape[1],), weight=weight, bias=bias)
     checks.operands(op, x, x.shape, residual=residual, dy=dy)
 

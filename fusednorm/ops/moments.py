@@ -11,7 +11,7 @@ from torch import Tensor
 from fusednorm import compat, kernels
 from fusednorm.kernels.contracts import SHORT_REDUCTION, STATE_PLANES, MomentGradientTensors, MomentTensors, Report
 from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_strides, memory_order, reduction_view
-from fusednorm.ops import checks, dispatch, pieces, reference
+from fusednorm.ops import checks, dispatch, reference
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.calls import MomentsCall
 from fusednorm.ops.define import Binding, Operation, Pass, Saving
@@ -158,7 +158,6 @@ def _saving(given: Operands, spec: MomentSpec) -> Saving:
 
 
 _OPERATION = Operation("FusedMoments", _FORWARD, _saving, planned(_plan_backward), BackwardOperands, differentiable=1)
-_whole = planned(lambda call, given: _OPERATION.plan(call[0], given, call[1]._replace(shape=tuple(given.x.shape))))
 
 
 def _by_torch(call: MomentsCall, given: Operands) -> tuple[Tensor, Tensor | None]:
@@ -184,11 +183,6 @@ def _warning_of_no_freedom(run: Run, op: str, count: int, given: Operands) -> tu
     return run(given)
 
 
-def _in_pieces(path: Path, spec: MomentSpec, cut: pieces.Cut, given: Operands) -> tuple[Tensor, Tensor]:
-    kept = (path, spec._replace(keepdim=True))
-    return pieces.InPieces.apply(given.x, lambda piece: _whole(kept, Operands(piece)), cut, spec.dims, spec.keepdim)
-
-
 def _plan(call: MomentsCall, given: Operands) -> Run:
     op, x = call.op, given.x
     path, backend, _ = dispatch.route(op, given, takes_complex=True)
@@ -202,13 +196,10 @@ def _plan(call: MomentsCall, given: Operands) -> Run:
     if not dims:
         return lambda given: moments(MomentsCall(op, (0,), call.correction, False), Operands(given.x.unsqueeze(0)))
     count, root = math.prod([x.shape[d] for d in dims]), op.startswith("std")
-    # The state of a short reduction would outweigh its values. A GPU measures them again, and a CPU works in pieces.
-    keeps_stats = not (backend == "triton" and compat.surely(count <= SHORT_REDUCTION))
+    keeps_stats = not (compat.surely(count > 0) and compat.surely(count <= SHORT_REDUCTION.get(backend, 0)))
     spec = MomentSpec(op, tuple(x.shape), dims, call.correction, root, call.keepdim, backend, keeps_stats)
     run: Run = lambda given: reference.moments(given.x, dims, call.correction, root, call.keepdim)  # noqa: E731
-    if dispatch.runs_now(path, x) and backend == "cpu" and (cut := pieces.cut_for(x, dims)):
-        run = partial(_in_pieces, path, spec, cut)
-    elif path is not Path.REFERENCE:
+    if path is not Path.REFERENCE:
         run = _OPERATION.plan(path, given, spec)
     has_no_freedom = not torch.compiler.is_compiling() and count <= call.correction
     return partial(_warning_of_no_freedom, run, op, count) if has_no_freedom else run

@@ -1,21 +1,30 @@
-"""Runs GroupNorm of small planes on the row passes."""
+"""GroupNorm of small planes needs no statistics, or runs on the row passes."""
 
 import math
 
 from torch import Tensor
 
-from fusednorm.kernels.contracts import ChannelOperands, RowOperands
+from fusednorm import compat
+from fusednorm.kernels.contracts import SHORT_GROUP, ChannelOperands, RowOperands
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import rows
 from fusednorm.ops.cache import Run
 from fusednorm.ops.channels import SMALL_PLANE, ChannelSpec
-from fusednorm.ops.define import wants_grad
 from fusednorm.ops.dispatch import Path
 
 # Repeating the parameters over a plane costs a few more calls, and as much work as a sample.
 FEWEST_SAMPLES, FEWEST_ELEMENTS = 16, 2**17
-# A row of this many bytes is a third of its statistics. With no backward to come, a few at a time are enough.
-SHORT_ROW, PIECES = 4, 4
+SHORT_PLANE = 32
+
+
+def need_no_statistics(x: Tensor, spec: ChannelSpec) -> bool:
+    """A CPU measures short groups again in less time than it would take to store their statistics."""
+    if spec.backend != "cpu" or not spec.groups:
+        return False
+    plane = math.prod(x.shape[2:])
+    # Where a group's values lie side by side, the row passes overtake it sooner.
+    most = SHORT_PLANE if spec.order == tuple(range(x.dim())) else SHORT_GROUP
+    return all(map(compat.surely, [plane <= SHORT_PLANE, plane * (x.shape[1] // spec.groups) <= most]))
 
 
 def suit_rows(given: ChannelOperands, spec: ChannelSpec) -> bool:
@@ -44,13 +53,5 @@ def plan(path: Path, given: ChannelOperands, spec: ChannelSpec) -> Run:
     def as_rows(given: ChannelOperands) -> RowOperands:
         return RowOperands(given.x.view(-1, *parameters), weight=repeated(given.weight), bias=repeated(given.bias))
 
-    def run_in_pieces(given: ChannelOperands) -> Tensor:
-        whole, y = as_rows(given), given.x.new_empty(shape, dtype=spec.out_dtype)
-        for piece, place in zip(whole.x.chunk(PIECES), y.view_as(whole.x).chunk(PIECES), strict=True):
-            place.copy_(rows.forward_alone(row_spec, whole._replace(x=piece))[0])
-        return y
-
-    if path is Path.KERNELS and not wants_grad(*given) and parameters[1] * given.x.itemsize <= SHORT_ROW:
-        return run_in_pieces
     norm = rows.OPERATION.plan(path, as_rows(given), row_spec)
     return lambda given: norm(as_rows(given)).view(shape)

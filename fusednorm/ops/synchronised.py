@@ -65,7 +65,7 @@ def _layout(x: Tensor, spec: ChannelSpec) -> tuple[Any, dict[str, Any]]:
 
 def _allocate_state(given: _Input, spec: ChannelSpec) -> _Result:
     checks.operands(spec.op, given.x, ())
-    return _Result(given.x.new_empty(channels.stats_shape(given.x, spec.groups), dtype=accumulator(given.x.dtype)))
+    return _Result(given.x.new_empty(channels.stats_shape(given.x, spec), dtype=accumulator(given.x.dtype)))
 
 
 def _bind_state(given: _Input, result: _Result, spec: ChannelSpec) -> Binding:
@@ -169,7 +169,7 @@ def _after_gathering(plan: Callable[..., Run], path: Path, given: ChannelOperand
     x, ranks = given.x, spec.ranks
     measure = _STATE.plan(path, _Input(x), spec)
     states = x.new_empty(
-        distributed.size(ranks) if ranks else 1, *channels.stats_shape(x, spec.groups), dtype=accumulator(x.dtype)
+        distributed.size(ranks) if ranks else 1, *channels.stats_shape(x, spec), dtype=accumulator(x.dtype)
     )
     normalize = plan(path, _Gathered(*given, states), spec)
 

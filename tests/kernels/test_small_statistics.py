@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import fusednorm
 from fusednorm import functional as fn
 from fusednorm.measuring import memory_of
-from fusednorm.ops import group_norm, pieces
+from fusednorm.ops import small_planes
 from helpers import (
     BF16,
     F32,
@@ -20,17 +20,15 @@ from helpers import (
     channels_last,
     exact_channel_norm,
     on_kernels,
-    primitive_calls,
     randn,
 )
 
 
 @pytest.fixture
 def at_any_size(fresh_plans, monkeypatch):
-    monkeypatch.setattr(group_norm, "FEWEST_ELEMENTS", 0)
-    monkeypatch.setitem(group_norm.SMALL_PLANE, "triton", 6)
-    monkeypatch.setattr(pieces, "SMALL_STATISTICS", 0)
-    monkeypatch.setattr(pieces, "MOST_PIECES", 3)
+    monkeypatch.setattr(small_planes, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setitem(small_planes.SMALL_PLANE, "triton", 6)
+    monkeypatch.setattr(small_planes, "SHORT_PLANE", 0)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
@@ -49,11 +47,29 @@ def test_group_norm_of_small_planes_runs_as_rows(backend, at_any_size, dtype, sh
         )
 
 
-def test_pairs_of_channels_with_no_backward_to_come(backend, at_any_size):
-    x, parameters = randn(17, 12, dtype=BF16), affine(12, dtype=BF16)
-    with primitive_calls() as calls:
-        assert_near(fn.group_norm(x, 6, *parameters), exact_channel_norm(x.double(), *parameters, groups=6))
-    assert calls == ["rows_forward"] * group_norm.PIECES
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "groups", "arrange"),
+    [
+        ((150, 12), 6, torch.clone),
+        ((3, 1050), 350, torch.clone),
+        ((5, 180, 3), 60, torch.clone),
+        ((2, 40, 3, 2), 40, torch.clone),
+        ((70, 680, 2, 3), 40, channels_last),
+        ((2, 1024, 1, 2), 4, channels_last),
+    ],
+)
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_short_groups_save_no_statistics(cpu, dtype, shape, groups, arrange, activation):
+    x = arrange(randn(*shape, offset=1e4 * (dtype == F32), scale=1 if shape[1] > 12 else 1e-3, dtype=dtype))
+    with on_kernels("channels_forward", "channels_backward"):
+        assert_parity(
+            lambda x, w, b: fn.group_norm(x, groups, w, b, activation=activation),
+            lambda x, w, b: exact_channel_norm(x, w, b, groups=groups, activation=activation),
+            x,
+            *affine(shape[1], dtype=dtype),
+        )
+    assert fn.group_norm(x.requires_grad_(), groups).grad_fn.saved_tensors[-1].numel() == 0
 
 
 def test_as_rows_it_may_be_written_to_recomputed_and_differentiated_twice(cpu, at_any_size):
@@ -71,14 +87,14 @@ def test_as_rows_it_may_be_written_to_recomputed_and_differentiated_twice(cpu, a
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
 @pytest.mark.parametrize("dims", [1, (0, 1)], ids=str)
 @pytest.mark.pairwise
-def test_short_reductions(backend, at_any_size, name, keepdim, arrange, dims):
+def test_short_reductions(backend, name, keepdim, arrange, dims):
     x = arrange(randn(2, 3, 7, 5, offset=1e4))
     ours, theirs = (partial(getattr(library, name), dim=dims, keepdim=keepdim) for library in (fusednorm, torch))
     node = assert_parity(ours, theirs, x)[0].grad_fn
-    assert ("InPieces" in node.name()) == (backend == "cpu")
+    assert node.name() == "FusedMomentsBackward"
 
 
-def test_pieces_under_the_rest_of_autograd(cpu, at_any_size):
+def test_short_reductions_under_the_rest_of_autograd(cpu):
     x = randn(4, 3, 5, dtype=F64).requires_grad_()
     assert torch.autograd.gradcheck(lambda x: fusednorm.std_mean(x, 1), x, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: fusednorm.std_mean(x, 1), x)

@@ -162,7 +162,6 @@ LAYERS = [
     "ops.channels",
     "ops.rank_maths",
     "ops.synchronised",
-    "ops.pieces",
     "ops.moments",
     "ops.small_planes",
     "ops.channel_norm",

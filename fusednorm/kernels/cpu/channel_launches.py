@@ -24,6 +24,8 @@ from fusednorm.kernels.contracts import (
     holds_gated_gradient,
     needs_gradient_sums,
 )
+from fusednorm.kernels.cpu import short_groups, short_moments
+from fusednorm.kernels.cpu.build import Constant
 from fusednorm.kernels.cpu.channels import grad_input, grad_sums, normalize
 from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer
@@ -47,15 +49,17 @@ class ChannelsForward(NamedTuple):
     stats: Pointer
     states: Pointer
     geometry: Geometry
+    interleaved: Constant
     correction: float
     root: int
     blend: int
     momentum: float
     eps: float
     counts: int
-    activation: int = 0
+    activation: Constant = 0
     negative_slope: float = 0.0
     mean_only: int = False
+    has_residual: Constant = False
 
 
 class ChannelsBackward(NamedTuple):
@@ -73,11 +77,13 @@ class ChannelsBackward(NamedTuple):
     partials: Pointer
     sums: Pointer
     geometry: Geometry
-    activation: int
+    interleaved: Constant
+    activation: Constant
     negative_slope: float
     eps: float
-    frozen: int
-    gated: int
+    frozen: Constant
+    gated: Constant
+    has_residual: Constant
     terms: int
     parameters: int
     mean_only: int = False
@@ -93,6 +99,12 @@ _grad_sums = Pipeline(ChannelsBackward, grad_sums, statistic_sums, parameter_sum
 _grad_input = Pipeline(ChannelsBackward, grad_input)
 
 
+def _for_moments(tensors: MomentTensors, states: Tensor, geometry: Geometry, report: Report) -> ChannelsForward:
+    x, batches, mean, spread, stats = tensors
+    pointers = (x, None, None, None, mean, spread, batches, None, stats, states)
+    return ChannelsForward(*pointers, geometry, geometry.inner == 1, *report)
+
+
 def _states_beside(stats: Tensor, view: ChannelView, geometry: Geometry) -> Callable[[Tensor], Tensor]:
     """Makes room for the partial states. A statistic that has only one is merged in place."""
     if geometry.parts == view.pool == 1:
@@ -102,10 +114,10 @@ def _states_beside(stats: Tensor, view: ChannelView, geometry: Geometry) -> Call
 
 
 def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
+    if (stats := tensors.stats) is None:
+        return short_moments.forward(view, report, tensors)
     tiles, bundles, slabs, geometry = tiling(view)
-    x, batches, mean, spread, stats = tensors
-    assert stats is not None
-    arguments = ChannelsForward(x, None, None, None, mean, spread, batches, None, stats, stats, geometry, *report)
+    arguments = _for_moments(tensors, stats, geometry, report)
     job = _moments.bind(arguments, (tiles, bundles), view.numel, slabs)
     states_for = _states_beside(stats, view, geometry)
     return lambda x, batches, mean, spread, stats: job(
@@ -115,10 +127,12 @@ def moments(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch
 
 def moments_backward(view: ChannelView, report: Report, tensors: MomentGradientTensors) -> Launch:
     """dx is an affine function of x - mean, with a slope and a constant for each statistic."""
+    if tensors.stats is None:
+        return short_moments.backward(view, report, tensors)
     tiles, _, _, geometry = tiling(view)
     (x, stats, _, dmean, dx), count = tensors, view.outer * view.inner
     examples = (x, None, stats, None if dmean is None else stats, None, None, None, dx, stats, None)
-    arguments = ChannelsForward._make((*examples, geometry, *report, 0, 0.0, True))
+    arguments = ChannelsForward._make((*examples, geometry, view.inner == 1, *report, 0, 0.0, True, False))
     job = _normalize.bind(arguments, (tiles,), view.numel)
 
     def launch(x: Tensor, stats: Tensor, dspread: Tensor | None, dmean: Tensor | None, dx: Tensor) -> None:
@@ -135,10 +149,9 @@ def moments_backward(view: ChannelView, report: Report, tensors: MomentGradientT
 
 
 def merge(report: Report, tensors: MomentTensors) -> Launch:
-    states, batches, mean, spread, stats = tensors
-    parts, _, slots = states.shape
+    parts, _, slots = (states := tensors.x).shape
     _, bundles, _, geometry = merging(ChannelView(1, 1, slots, 1), parts)
-    arguments = ChannelsForward(states, None, None, None, mean, spread, batches, None, stats, states, geometry, *report)
+    arguments = _for_moments(tensors, states, geometry, report)
     job = _merge.bind(arguments, (bundles,), states.numel())
     return lambda states, batches, mean, spread, stats: job(
         states, None, None, None, mean, spread, batches, None, stats, states
@@ -146,12 +159,14 @@ def merge(report: Report, tensors: MomentTensors) -> Launch:
 
 
 def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch:
+    if not norm.keeps_stats:
+        return short_groups.forward(norm, given, results)
     view, source = norm.view, norm.source
     tiles, bundles, slabs, geometry = tiling(view)
     activation = ACTIVATIONS.index(norm.activation.name)
     states = results.stats if source is Source.BATCH else None
-    numbers = (geometry, *norm.report, activation, norm.activation.negative_slope, False)
-    arguments = ChannelsForward._make((*given, *results, states, *numbers))
+    numbers = (geometry, view.inner == 1, *norm.report, activation, norm.activation.negative_slope, False)
+    arguments = ChannelsForward._make((*given, *results, states, *numbers, given.residual is not None))
     if source is Source.BATCH:
         job = _standardize.bind(arguments, (tiles, bundles, tiles), view.numel, slabs)
         states_for = _states_beside(results.stats, view, geometry)
@@ -177,11 +192,13 @@ def _bind_backward(
         partials=stats,
         sums=stats,
         geometry=geometry,
+        interleaved=view.inner == 1,
         activation=ACTIVATIONS.index(norm.activation.name),
         negative_slope=norm.activation.negative_slope,
         eps=norm.eps,
         frozen=norm.source is Source.RUNNING,
         gated=gated,
+        has_residual=given.residual is not None,
         terms=terms,
         parameters=view.channels,
     )
@@ -202,6 +219,8 @@ def _bind_backward(
 
 
 def channels_backward(norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelGradients) -> Launch:
+    if not norm.keeps_stats:
+        return short_groups.backward(norm, given, wanted)
     if not needs_gradient_sums(norm, wanted):
         return _bind_backward(_grad_input, norm, given, wanted)
     return _bind_backward(_grad_sums if wanted.dx is None else _backward, norm, given, wanted)

@@ -10,7 +10,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from fusednorm.kernels.cpu.vector import I32, Lowering, inlined, primitive
+from fusednorm.kernels.cpu.helpers import inlined
+from fusednorm.kernels.cpu.vector import I32, Lowering, primitive
 
 # TOGETHER is how many leading stages run slab by slab. CLAIMS is null in a job for one thread.
 CLAIMS, SLABS, THREAD_NUMBER, TEAM_SIZE, BARRIER, TOGETHER, STAGES, KERNELS = range(8)

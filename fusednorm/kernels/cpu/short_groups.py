@@ -1,0 +1,151 @@
+"""GroupNorm of a few values in each group. It stores no statistics, and backward measures them again."""
+
+from typing import Any, NamedTuple
+
+from fusednorm.kernels.contracts import (
+    ACTIVATIONS,
+    ChannelBackwardOperands,
+    ChannelGradients,
+    ChannelNorm,
+    ChannelOperands,
+    ChannelResults,
+    Launch,
+)
+from fusednorm.kernels.cpu import short
+from fusednorm.kernels.cpu.build import Constant
+from fusednorm.kernels.cpu.channels import grad_strip, normalize_strip, sum_strip
+from fusednorm.kernels.cpu.helpers import inlined, subroutine
+from fusednorm.kernels.cpu.launch import Pipeline
+from fusednorm.kernels.cpu.memory import Pointer, load, only_if, present, shifted, store
+from fusednorm.kernels.cpu.partials import parameter_sums
+from fusednorm.kernels.cpu.plans import cdiv
+from fusednorm.kernels.cpu.short import CENTRES, FIRST, SECOND, SQUARES, TOTAL, Shape, measure, pool, spread, state_at
+from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, sqrt
+from fusednorm.kernels.layout import scratch
+
+RSTDS, OFFSETS, WEIGHTS, BIASES, DWEIGHTS, DBIASES = short.SPARE
+
+
+class ShortGroups(NamedTuple):
+    x: Pointer
+    residual: Pointer
+    weight: Pointer
+    bias: Pointer
+    y: Pointer
+    dy: Pointer
+    dx: Pointer
+    dresidual: Pointer
+    dweight: Pointer
+    dbias: Pointer
+    partials: Pointer
+    sizes: Shape
+    has_residual: Constant
+    activation: Constant
+    negative_slope: float
+    eps: float
+    terms: int
+    parameters: int
+
+
+@inlined
+def _fill(parameter: Pointer, start: int, columns: int, shape: Shape, line: Pointer, default: int) -> None:
+    if present(parameter):
+        spread(shifted(parameter, start * shape.run // shape.inner), columns // shape.inner, shape.inner, line)
+    else:
+        for at in range(0, columns, LANES):
+            store(line, at, LANES, full(line, default))
+
+
+@subroutine
+def _standardize(x: Pointer, count: int, shape: Shape, table: Pointer, eps: float) -> None:
+    measure(x, count, shape, table, eps)
+    for at in range(0, count, LANES):
+        _, lo, m2, scale = state_at(table, at, count - at, shape)
+        rstd = scale / sqrt(m2 / (shape.outer * shape.run) + scale * eps * scale)
+        store(table, SQUARES + at, LANES, rstd)
+        store(table, TOTAL + at, LANES, lo * rstd * -1)
+    spread(shifted(table, SQUARES), count, shape.run, shifted(table, RSTDS))
+    spread(shifted(table, TOTAL), count, shape.run, shifted(table, OFFSETS))
+
+
+@inlined
+def _coefficients(table: Pointer, at: int, live: int) -> tuple[Vector, ...]:
+    rstd, offset = load(table, RSTDS + at, live), load(table, OFFSETS + at, live)
+    weight, bias = load(table, WEIGHTS + at, live), load(table, BIASES + at, live)
+    return load(table, CENTRES + at, live), offset, rstd * weight, fma(offset, weight, bias), rstd
+
+
+def normalize_groups(first: int, last: int, arguments: Any) -> None:
+    call = arguments[0]
+    shape, table, residual = call.sizes, short.new_table(call.x), only_if(call.has_residual, call.residual)
+    source = (call.x, residual, (call.activation, call.negative_slope), short.ahead_of(shape))
+    for task in range(first, last):
+        first_sample, last_sample, start, count = short.locate(task, shape)
+        columns = count * shape.run
+        _fill(call.weight, start, columns, shape, shifted(table, WEIGHTS), 1)
+        _fill(call.bias, start, columns, shape, shifted(table, BIASES), 0)
+        for sample in range(first_sample, last_sample):
+            offset = sample * shape.outer * shape.width + start * shape.run
+            _standardize(shifted(call.x, offset), count, shape, table, call.eps)
+            for at in range(0, columns, LANES):
+                strip = short.strip_at(offset, at, columns, shape)
+                normalize_strip(strip, source, _coefficients(table, at, columns - at), call.y)
+
+
+def group_gradients(first: int, last: int, arguments: Any) -> None:
+    call = arguments[0]
+    shape, table, residual = call.sizes, short.new_table(call.x), only_if(call.has_residual, call.residual)
+    source = (call.x, residual, (call.activation, call.negative_slope), short.ahead_of(shape))
+    zero, share = full(table, 0), full(table, -1 / (shape.outer * shape.run))
+    for task in range(first, last):
+        first_sample, last_sample, start, count = short.locate(task, shape)
+        columns = count * shape.run
+        _fill(call.weight, start, columns, shape, shifted(table, WEIGHTS), 1)
+        _fill(call.bias, start, columns, shape, shifted(table, BIASES), 0)
+        for at in range(0, columns, LANES):
+            store(table, DWEIGHTS + at, LANES, zero)
+            store(table, DBIASES + at, LANES, zero)
+        for sample in range(first_sample, last_sample):
+            offset = sample * shape.outer * shape.width + start * shape.run
+            _standardize(shifted(call.x, offset), count, shape, table, call.eps)
+            for at in range(0, columns, LANES):
+                strip, coefficients = short.strip_at(offset, at, columns, shape), _coefficients(table, at, columns - at)
+                total, products = sum_strip(strip, zero, source, coefficients, call.dy, call.dresidual)
+                store(table, DBIASES + at, LANES, load(table, DBIASES + at, LANES) + total)
+                store(table, DWEIGHTS + at, LANES, load(table, DWEIGHTS + at, LANES) + products)
+                store(table, FIRST + at, LANES, total * share * coefficients[2])
+                store(table, SECOND + at, LANES, products * share * coefficients[2])
+            for line in FIRST, SECOND:
+                pool(shifted(table, line), count, shape.run, shifted(table, TOTAL))
+                spread(shifted(table, TOTAL), count, shape.run, shifted(table, line))
+            for at in range(0, columns if present(call.dx) else 0, LANES):
+                strip, coefficients = short.strip_at(offset, at, columns, shape), _coefficients(table, at, columns - at)
+                terms = load(table, FIRST + at, LANES), load(table, SECOND + at, LANES)
+                grad_strip(strip, source, coefficients, call.dy, call.dx, terms)
+        own = first_sample // shape.task_samples * call.parameters + start * shape.run // shape.inner
+        for plane, line in (0, DBIASES), (call.terms * call.parameters, DWEIGHTS):
+            pool(shifted(table, line), columns // shape.inner, shape.inner, shifted(call.partials, plane + own))
+
+
+_forward, _backward = Pipeline(ShortGroups, normalize_groups), Pipeline(ShortGroups, group_gradients, parameter_sums)
+
+
+def _bind(pipeline: Pipeline, norm: ChannelNorm, *tensors: Pointer) -> Launch:
+    view, (name, negative_slope) = norm.view, norm.activation
+    shape, terms, tasks = short.shape_of(view)
+    numbers = (shape, tensors[1] is not None, ACTIVATIONS.index(name), negative_slope, norm.eps, terms, view.channels)
+    stages = (tasks, cdiv(view.channels, LANES))[: len(pipeline.kernels)]
+    return pipeline.bind(ShortGroups._make((*tensors, *numbers)), stages, view.numel)
+
+
+def forward(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch:
+    job = _bind(_forward, norm, *given[:4], results.y, *[None] * 6)
+    return lambda x, residual, weight, bias, mean, var, batches, y, stats: job(x, residual, weight, bias, y)
+
+
+def backward(norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelGradients) -> Launch:
+    job = _bind(_backward, norm, *given[:4], None, given.dy, *wanted, given.stats)
+    new_partials = scratch(given.stats, 2 * short.shape_of(norm.view)[1] * norm.view.channels)
+    return lambda x, residual, weight, bias, stats, dy, *gradients: job(
+        x, residual, weight, bias, None, dy, *gradients, new_partials()
+    )
