@@ -96,7 +96,7 @@ def in_marked_modules(mark: str) -> Callable[[fx.Node], bool]:
         if isinstance(module := vars(variable).get("value"), nn.Module) and variable.source is not None:
             if mark in vars(module):
                 marked.add(str(key))
-                install(private("torch._dynamo.source.AttrSource")(variable.source, mark).make_guard(guards.HASATTR))
+                install(private("torch._dynamo.source.AttrSource")(variable.source, mark).make_guard(guards.ID_MATCH))
             else:
                 install(variable.source.make_guard(absent))
     if isinstance(root := _root_module(), nn.Module) and mark in vars(root):

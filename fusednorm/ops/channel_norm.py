@@ -17,7 +17,6 @@ from fusednorm.ops import (
     channels,
     checks,
     dispatch,
-    inlined,
     layouts,
     native,
     reference,
@@ -81,16 +80,12 @@ def _update_running(spec: ChannelSpec, given: ChannelOperands, found: reference.
     reference.update_running(found, given.running_mean, given.running_var, spec.momentum, given.batches)
 
 
-def _in_plain_torch(path: Path, spec: ChannelSpec, given: ChannelOperands) -> Tensor:
-    if path is Path.INLINED and not spec.frozen:
-        z, found = inlined.channel_affine(given.x, given.weight, given.bias, spec.groups, spec.eps)
-        z = reference.channel_affine(z, None, None, given.residual)
-    else:
-        frozen: Any = (given.running_mean, given.running_var) if spec.frozen else None
-        xhat, _, found, drift = reference.standardize_channels(given.x, spec.groups, spec.eps, frozen)
-        z = reference.channel_affine(xhat, given.weight, given.bias, given.residual)
-        if given.weight is not None and not spec.frozen:  # it is too small to change z, but not the weight's gradient
-            z = z - drift * reference.by_channel(given.weight, xhat)
+def _in_plain_torch(spec: ChannelSpec, given: ChannelOperands) -> Tensor:
+    frozen: Any = (given.running_mean, given.running_var) if spec.frozen else None
+    xhat, _, found, drift = reference.standardize_channels(given.x, spec.groups, spec.eps, frozen)
+    z = reference.channel_affine(xhat, given.weight, given.bias, given.residual)
+    if given.weight is not None and not spec.frozen:  # it is too small to change z, but not the weight's gradient
+        z = z - drift * reference.by_channel(given.weight, xhat)
     _update_running(spec, given, found)
     return activate(z, spec.applied).to(spec.out_dtype)
 
@@ -154,7 +149,7 @@ def _plan(call: ChannelNormCall, given: ChannelOperands) -> Run:
 
 def _plan_without_a_copy(call: ChannelNormCall, given: ChannelOperands, path: Path, spec: ChannelSpec) -> Run:
     if call.ranks is None and path in (Path.INLINED, Path.REFERENCE):
-        return partial(_counting, call, partial(_in_plain_torch, path, spec))
+        return partial(_counting, call, partial(_in_plain_torch, spec))
     updates = call.from_input and given.running_mean is not None
     if not updates and small_planes.need_no_statistics(given.x, spec):
         return channels.OPERATION.plan(path, given, spec._replace(keeps_stats=False))

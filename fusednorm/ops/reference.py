@@ -121,7 +121,10 @@ class RowFormula(NamedTuple):
 
 
 def _scaled(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:
-    return values if weight is None else values * (weight.to(values.dtype) + offset)
+    if weight is None:
+        return values
+    # Inductor would remove an added 0, and leave the sum's mark for recomputing on the weight, which it cannot make.
+    return values * (weight.to(values.dtype) + offset if offset else weight.to(values.dtype))
 
 
 def row_affine(xhat: Tensor, weight: Tensor | None, bias: Tensor | None, weight_offset: float) -> Tensor:

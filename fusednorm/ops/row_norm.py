@@ -144,7 +144,7 @@ def _recomputed(call: RowNormCall, given: RowOperands) -> Any:
 
 
 def _plan(call: RowNormCall, given: RowOperands) -> Run:
-    if not dispatch.is_recomputed_by_a_compiler(given.x):
+    if not (dispatch.is_recomputed_by_a_compiler(given.x) and given.x.dim() and compat.surely(given.x.shape[-1] > 1)):
         return _plan_once(call, given)
     return partial(_recomputed if given.residual is None else _adding_first, call)
 

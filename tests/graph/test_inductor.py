@@ -16,14 +16,13 @@ from helpers import (
     as_tuple,
     assert_near,
     channels_last,
-    exact_channel_norm,
     exact_row_norm,
     primitive_calls,
     randn,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:var_mean")
-NORMS = [name for name in CASES if "norm" in name]
+NORMS = [name for name in CASES if "layer_norm" in name or "rms_norm" in name]
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +32,7 @@ def fresh_dynamo():
 
 @pytest.fixture
 def as_on_a_gpu(cpu, monkeypatch):
-    monkeypatch.setattr(dispatch, "_compiler_is_better", lambda *_: "a test chose it")
+    monkeypatch.setattr(dispatch, "_compiler_is_better", lambda op, x: "rows" if "layer" in op or "rms" in op else None)
 
 
 def assert_inlined_and_accurate(fused, exact, inputs, backend):
@@ -58,26 +57,12 @@ def test_the_inlined_maths_gives_the_values_and_the_layout_of_the_kernels(as_on_
     assert y.stride() == as_tuple(CASES[name].fused(*inputs))[0].stride()
 
 
-def three_norms(x, weight, bias):
-    rows = x.view(len(x), -1)
-    return (
-        fn.layer_norm(rows, rows.shape[1:]),
-        fn.batch_norm(x, None, None, weight, bias, True),
-        fn.group_norm(x, 2, weight, bias),
-    )
-
-
-def three_exact_norms(x, weight, bias):
-    by_batch, by_groups = (exact_channel_norm(x, weight, bias, groups=groups) for groups in (0, 2))
-    return exact_row_norm(x.view(len(x), -1)), by_batch, by_groups
-
-
 def test_inductors_code_keeps_the_accuracy_and_the_range(as_on_a_gpu):
-    shape, parameters = (6, 4, 40, 50), [randn(4, seed=1, offset=2), randn(4, seed=2)]
+    shape = (6, 4, 40, 50)
     outlier = randn(*shape)
     outlier[:, :, 0, 0] = 300
     for x in randn(*shape), randn(*shape, offset=1e6), randn(*shape, scale=1e30), outlier:
-        assert_inlined_and_accurate(three_norms, three_exact_norms, [x, *parameters], "inductor")
+        assert_inlined_and_accurate(lambda x: fn.layer_norm(x, (8000,)), exact_row_norm, [x.view(6, -1)], "inductor")
 
 
 @pytest.mark.parametrize(("scale", "eps", "dtype"), [(1e-30, 0.0, F32), (1e30, 1e-5, BF16)], ids=str)
@@ -91,14 +76,14 @@ def test_inlined_rows_keep_the_range(as_on_a_gpu, scale, eps, dtype):
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
-def test_inlined_norms_update_running_statistics(as_on_a_gpu, momentum):
+def test_compiled_norms_update_running_statistics(cpu, momentum):
     plain = nn.Sequential(nn.BatchNorm2d(4, momentum=momentum), nn.InstanceNorm2d(4, track_running_stats=True))
     model = fusednorm.convert(copy.deepcopy(plain))
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     for batch in 3, 5:
         with primitive_calls() as calls:
             assert_near(*(run(randn(batch, 4, 2, 6, offset=2)) for run in (compiled, plain)), 1e-5)
-        assert not calls
+        assert calls
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
@@ -145,3 +130,14 @@ def test_the_weights_gradient_when_dy_has_a_mean(cpu):
     torch.compile(lambda x: ours(x * 1))(x).backward(dy)
     exact(x.double()).backward(dy.double())
     assert_near(ours.weight.grad, exact.weight.grad)
+
+
+@pytest.mark.parametrize("norm", [nn.RMSNorm, nn.LayerNorm])
+def test_inductor_recomputes_the_inlined_maths(as_on_a_gpu, norm):
+    torch.manual_seed(0)
+    plain = nn.Sequential(norm(8), nn.Linear(8, 8), norm(8), nn.Linear(8, 2))
+    model, x = fusednorm.convert(copy.deepcopy(plain), recompute=True), randn(4, 8).requires_grad_()
+    for call in plain, torch.compile(model):
+        call(x).sin().sum().backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad, 1e-5)

@@ -44,8 +44,9 @@ def shape_of(view: ChannelView) -> tuple[Shape, int, int]:
     """With the number of blocks of samples, and of tasks."""
     run = view.pool * view.inner
     blocks = cdiv(view.channels // view.pool, MOST_COLUMNS // run)
-    each, sample_blocks = row_blocks(view.samples, blocks)
-    shape = Shape(view.samples, view.outer, view.channels * view.inner, run, view.inner, MOST_COLUMNS // run, each)
+    each, sample_blocks = row_blocks(max(1, view.samples), blocks)
+    samples = view.samples if view.numel else 0
+    shape = Shape(samples, view.outer, view.channels * view.inner, run, view.inner, MOST_COLUMNS // run, each)
     return shape, sample_blocks, sample_blocks * blocks
 
 
