@@ -12,6 +12,7 @@ import torch
 from torch.autograd import profiler
 
 from fusednorm import compat
+from fusednorm.progress import with_progress
 
 T = TypeVar("T")
 CONFIDENCE = 0.95
@@ -60,11 +61,11 @@ def seconds_of(step: Callable[[], object], device: torch.device, calls: int = 1)
 
 
 def in_turns(
-    samplers: Mapping[str, Callable[[], float]], rounds: int, failures: dict[str, str] | None = None
+    samplers: Mapping[str, Callable[[], float]], rounds: int, failures: dict[str, str] | None = None, phase: str = ""
 ) -> dict[str, list[float]]:
     """A sample from each in every round, in a new order. Given `failures`, one that raises is noted and drops out."""
     samples, shuffler = {name: list[float]() for name in samplers}, random.Random(0)
-    for _ in range(rounds):
+    for _ in with_progress(range(rounds), phase, is_shown=bool(phase)):
         for name in shuffler.sample(list(samples), len(samples)):
             try:
                 samples[name].append(samplers[name]())

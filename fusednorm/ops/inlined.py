@@ -79,5 +79,5 @@ def row_norm(
     pivot = (wide.detach() * (1 / _count(x, dims))).sum(dims, True) if formula.center else None
     shift, rstd = _measure(wide.detach(), pivot, dims, formula.eps, x.dtype in (torch.float32, torch.bfloat16))
     hi = None if pivot is None else _kept(pivot + shift)
-    lo = None if pivot is None else _kept((pivot - hi) + shift)
+    lo = None if pivot is None or hi is None else _kept((pivot - hi) + shift)
     return reference.row_activation(_Affine.apply(wide, weight, bias, hi, lo, rstd, dims), gate, formula.activation)
