@@ -6,10 +6,19 @@ from statistics import median
 from fusednorm.measuring import Ratio, speedup
 from fusednorm.tables import aligned
 
-TORCH, CONVERT, FUSED, RECOMPUTING = "torch", "convert", "fused", "fused + recompute"
-_COMPILED = 'torch.compile(fusednorm.convert(model), backend="fusednorm")'
-_HOW = {CONVERT: "fusednorm.convert(model)", FUSED: _COMPILED}
-_HOW[RECOMPUTING] = f"{_COMPILED}, with its forward pass under fusednorm.recompute_norms()"
+TORCH, CONVERT, RECOMPUTE, FUSED, FUSED_RECOMPUTE = "torch", "convert", "recompute", "fused", "fused + recompute"
+TRACED, CHECKPOINTING, COMPILED, COMPILED_CONVERT = "Dynamo alone", "checkpointing", "compile", "compile + convert"
+# Each asks more of the user than the one before.
+_HOW = {
+    CONVERT: "fusednorm.convert(model)",
+    RECOMPUTE: "fusednorm.convert(model, recompute=True)",
+    FUSED: 'torch.compile(fusednorm.convert(model), backend="fusednorm")',
+    FUSED_RECOMPUTE: 'torch.compile(fusednorm.convert(model, recompute=True), backend="fusednorm")',
+    COMPILED: "torch.compile(model)",
+    COMPILED_CONVERT: "torch.compile(fusednorm.convert(model))",
+}
+# What such a row gains is fusednorm's doing only as far as it beats this one too.
+_CONTROLS = {FUSED: TRACED, FUSED_RECOMPUTE: TRACED, COMPILED_CONVERT: COMPILED}
 LEAST_SPEEDUP, LEAST_SAVING = 1.01, 0.05
 # Two sound roundings differ by less than this factor. Below the floors, errors are chance: one ReLU flips, or not.
 ERROR_FACTOR, OUTPUT_FLOOR, GRADIENT_FLOOR = 4, 1e-5, 1e-2
@@ -41,36 +50,46 @@ class Row:
 @dataclass(repr=False)
 class Comparison:
     rows: dict[str, Row]
-    norm_share: float  # of torch's step
+    norm_share: float  # of the time in torch's operators, leaving out second derivatives
     errors_are_exact: bool  # against float64; else against torch's own results
     notes: list[str]
 
     def speedup(self, name: str) -> Ratio:
         return speedup(self.rows[TORCH].seconds, self.rows[name].seconds)
 
+    def _peers(self, name: str) -> list[Row]:
+        found = [self.rows.get(peer) for peer in (TORCH, _CONTROLS.get(name, TORCH))]
+        return [row for row in found if row is not None and row.failure is None]
+
     def _saving(self, name: str) -> float:
-        return 1 - self.rows[name].peak_bytes / (self.rows[TORCH].peak_bytes or 1)
+        return 1 - self.rows[name].peak_bytes / (min(peer.peak_bytes for peer in self._peers(name)) or 1)
 
     @property
     def recommendation(self) -> str:
         rows, plain = self.rows, self.rows[TORCH]
-        ours = [name for name in rows if name != TORCH and rows[name].failure is None]
-        if not self.norm_share:
-            return "No gain: the step runs no norm that fusednorm knows."
+        options = [name for name in _HOW if name in rows and rows[name].failure is None]
+        ours = [name for name in options if name not in (COMPILED, COMPILED_CONVERT)]
         if self.errors_are_exact and (worse := [name for name in ours if rows[name].is_less_accurate_than(plain)]):
             return f"Keep torch: results with {' and '.join(worse)} are further from float64 than torch's."
-        advice, fastest = [], TORCH
-        for name in ours:  # each asks more of the user than the one before, so it must be clearly faster
-            if rows[name].is_faster_than(plain) and rows[name].is_faster_than(rows[fastest]):
+        advice, fastest, leanest = [], TORCH, TORCH
+        for name in options:
+            if all(map(rows[name].is_faster_than, [*self._peers(name), rows[fastest]])):
                 fastest = name
+            if self._saving(name) >= self._saving(leanest) + LEAST_SAVING:
+                leanest = name
         if fastest != TORCH:
             advice.append(f"For speed, {self.speedup(fastest)}, use {_HOW[fastest]}.")
-        leanest = max(ours, key=self._saving, default=TORCH)
-        if self._saving(leanest) >= max(self._saving(fastest), 0) + LEAST_SAVING:
+        if leanest != TORCH:
             advice.append(f"For {self._saving(leanest):.0%} less peak memory, use {_HOW[leanest]}.")
         if self.errors_are_exact and (better := [name for name in ours if plain.is_less_accurate_than(rows[name])]):
             advice.append(f"For accuracy, use {_HOW[better[0]]}: torch's norms lose digits on this input.")
-        return "\n".join(advice) or "No gain: keep torch's norms for this model, input and machine."
+        advice = advice or ["No gain: keep torch's norms for this model, input and machine."]
+        can_checkpoint = CHECKPOINTING in rows and rows[CHECKPOINTING].failure is None
+        if can_checkpoint and (saving := self._saving(CHECKPOINTING)) >= self._saving(leanest) + LEAST_SAVING:
+            advice.append(
+                f"The model's own checkpointing saves {saving:.0%}; its speed: {self.speedup(CHECKPOINTING)}."
+            )
+        return "\n".join(advice)
 
     def _cells(self, name: str) -> list[str]:
         row = self.rows[name]
@@ -78,18 +97,23 @@ class Comparison:
             return [name, "-", "-", "-", "-", "failed"]
         errors = ["-" if error is None else f"{error:.1e}" for error in (row.output_error, row.gradient_error)]
         gain = "" if name == TORCH else str(self.speedup(name))
-        return [name, *errors, f"{1000 * median(row.seconds):,.2f}", f"{row.peak_bytes / 2**20:,.1f}", gain]
+        is_clear = name == TORCH or self.speedup(name).is_clear
+        return [
+            name,
+            *errors,
+            f"{1000 * median(row.seconds):,.2f}" if is_clear else "alike",
+            f"{row.peak_bytes / 2**20:,.1f}",
+            gain,
+        ]
 
     def __repr__(self) -> str:
         table = [["", "output error", "gradient error", "step, ms", "peak, MiB", "speed-up (95% interval)"]]
         table += map(self._cells, self.rows)
         lines = aligned(table, figures=range(1, 5))
         lines += ["", *self.notes, *(f"{name} failed: {row.failure}" for name, row in self.rows.items() if row.failure)]
+        lines.append("The peak counts weights, activations and gradients, but no optimizer.")
         if self.norm_share:
-            share = (
-                f"Norms, with the activations and additions next to them, take {self.norm_share:.0%} of torch's step"
-            )
             lines.append(
-                share + (f": at most {1 / (1 - self.norm_share):.2f}× to gain." if self.norm_share < 0.9 else ".")
+                f"Norms and their neighbours take at least {self.norm_share:.0%} of the time in torch's operators."
             )
         return "\n".join([*lines, "", self.recommendation])

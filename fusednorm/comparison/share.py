@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,11 +22,11 @@ _FUSIBLE |= {"silu", "gelu", "hardswish", "sigmoid"}
 class _Call:
     name: str
     counts: bool = False
-    seconds: float = 0.0  # forward and backward
+    moments: list[Any] = field(default_factory=list)  # at which it begins and ends, forward and backward
 
 
 class _Timer(TorchFunctionMode):
-    def __init__(self, now: Callable[[], float]) -> None:
+    def __init__(self, now: Callable[[], Any]) -> None:
         super().__init__()
         self.now, self.depth_in_norms = now, 0
         self.calls, self.makers, self.nodes = list[_Call](), WeakIdKeyDictionary(), set[Any]()
@@ -40,9 +41,9 @@ class _Timer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = compat.tensors_in([args, kwargs])
         self.nodes.update(tensor.grad_fn for tensor in inputs)
-        call, start = _Call(getattr(function, "__name__", "").strip("_")), self.now()
+        call = _Call(getattr(function, "__name__", "").strip("_"), moments=[self.now()])
         result = function(*args, **kwargs or {})
-        call.seconds = self.now() - start
+        call.moments.append(self.now())
         makers = [self.makers[tensor] for tensor in inputs if tensor in self.makers]
         if self.depth_in_norms or call.name.endswith(
             ("layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm")
@@ -52,17 +53,14 @@ class _Timer(TorchFunctionMode):
         else:
             call.counts = call.name in _FUSIBLE and any(maker.counts for maker in makers)
 
-        def begins(*_: Any) -> None:
-            call.seconds -= self.now()
-
-        def ends(*_: Any) -> None:
-            call.seconds += self.now()
+        def note(*_: Any) -> None:
+            call.moments.append(self.now())
 
         for tensor in compat.tensors_in(result):
             self.makers[tensor] = call
             for node in self._new_nodes(tensor.grad_fn):
-                node.register_prehook(begins)
-                node.register_hook(ends)
+                node.register_prehook(note)
+                node.register_hook(note)
         self.calls.append(call)
         return result
 
@@ -73,9 +71,22 @@ class _Timer(TorchFunctionMode):
         self.depth_in_norms -= 1
 
 
-def seconds_in_norms(trial: Trial, norms: Collection[nn.Module]) -> float:
-    """In one step: in these modules, in torch's norm functions, and in the activations and additions next to them."""
-    timer = _Timer(lambda: measuring.now(trial.device))
+def _moment(device: torch.device) -> Any:
+    """Waiting for a GPU after each call would make every short one look long."""
+    if device.type == "cpu":
+        return measuring.now(device)
+    (event := torch.Event(device, enable_timing=True)).record()
+    return event
+
+
+def _between(moments: list[Any]) -> float:
+    pairs = zip(moments[::2], moments[1::2], strict=False)
+    return sum(start.elapsed_time(end) if isinstance(start, torch.Event) else end - start for start, end in pairs)
+
+
+def share_of_norms(trial: Trial, norms: Collection[nn.Module]) -> float:
+    """Of the time in all of a step's operators: that in norms, and in the activations and additions next to them."""
+    timer = _Timer(lambda: _moment(trial.device))
 
     def timed(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as hooks, timer:
@@ -87,4 +98,5 @@ def seconds_in_norms(trial: Trial, norms: Collection[nn.Module]) -> float:
         return output
 
     replace(trial, call=timed).seconds()
-    return sum(call.seconds for call in timer.calls if call.counts)
+    times = [(call.counts, _between(call.moments)) for call in timer.calls]
+    return sum(time for counts, time in times if counts) / (sum(time for _, time in times) or 1)

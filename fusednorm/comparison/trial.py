@@ -2,17 +2,31 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fusednorm import compat, measuring
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+MOST_SAMPLED = 2**14  # values of a tensor, so that keeping results takes no copy of the gradients
+
+
+@contextmanager
+def forked_randomness(device: torch.device) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def copy_of(model: nn.Module, shared: Sequence[Tensor] = ()) -> nn.Module:
@@ -37,7 +51,18 @@ def copied(arguments: Arguments, dtype: torch.dtype | None = None) -> Arguments:
     return compat.map_leaves(fresh, arguments)
 
 
+def _sample(tensor: Tensor) -> Tensor:
+    """The same random places for tensors of a size, scaled so that the sample has the tensor's length."""
+    values = tensor.detach().to_dense()
+    if (count := values.numel()) <= MOST_SAMPLED:
+        return values.cpu().double()
+    places = torch.randint(count, (MOST_SAMPLED,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return values.take(places.to(values.device)).cpu().double() * math.sqrt(count / MOST_SAMPLED)
+
+
 class Results(NamedTuple):
+    """Large tensors are sampled."""
+
     outputs: list[Tensor]
     gradients: list[Tensor]
 
@@ -48,7 +73,6 @@ def relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float | Non
         return math.inf
     distances, sizes = [], []
     for ours, exact in zip(got, want, strict=True):
-        ours, exact = (tensor.to_dense().cpu().double() for tensor in (ours, exact))
         distances.append(torch.where(ours == exact, 0, ours - exact).norm().item())
         sizes.append(exact.nan_to_num(0, 0, 0).norm().item())
     return math.hypot(*distances) / (math.hypot(*sizes) or 1) if want else None
@@ -106,6 +130,6 @@ class Trial:
         outputs = self.forward(arguments)
         self.backward(outputs)
         leaves = [leaf for leaf in (*self.model.parameters(), *compat.tensors_in(arguments)) if leaf.is_leaf]
-        gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
+        gradients = [_sample(leaf.grad) for leaf in leaves if leaf.grad is not None]
         self.model.zero_grad()
-        return Results([output.detach() for output in outputs], gradients)
+        return Results(list(map(_sample, outputs)), gradients)

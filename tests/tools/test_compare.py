@@ -3,8 +3,10 @@
 import copy
 import itertools
 import math
+import random
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,11 +15,11 @@ import fusednorm
 from fusednorm import measuring
 from fusednorm.comparison import run
 from fusednorm.comparison.result import Comparison, Row
-from fusednorm.comparison.share import seconds_in_norms
+from fusednorm.comparison.share import share_of_norms
 from fusednorm.comparison.trial import Trial, relative_error
 from helpers import on_kernels, primitive_calls, randn, run_python
 
-NAMES = ["torch", "convert", "fused", "fused + recompute"]
+NAMES = ["torch", "convert", "recompute", "fused", "fused + recompute", "Dynamo alone"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +32,7 @@ def convnet(*extra):
     return nn.Sequential(*itertools.chain(*blocks), *extra, nn.Conv2d(8, 1, 1))
 
 
-def test_it_measures_four_contenders_and_leaves_everything_as_it_was(cpu):
+def test_it_measures_the_contenders_and_leaves_everything_as_it_was(cpu):
     model, x = convnet(nn.Dropout(0.5, inplace=False)), randn(4, 8, 32, 32).requires_grad_()
     state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with on_kernels("channels_forward", "channels_backward"):
@@ -40,8 +42,8 @@ def test_it_measures_four_contenders_and_leaves_everything_as_it_was(cpu):
     assert all(leaf.grad is None for leaf in (x, *model.parameters())) and torch.get_rng_state().equal(random_state)
     assert list(result.rows) == NAMES and result.errors_are_exact and 0 < result.norm_share <= 1
     assert all(0 < row.output_error < 1e-5 and 0 < row.gradient_error < 1e-2 for row in result.rows.values())
-    plain, _, fused, recomputing = (row.peak_bytes for row in result.rows.values())
-    assert recomputing < fused < plain
+    plain, _, one_call, fused, recomputing, _ = (row.peak_bytes for row in result.rows.values())
+    assert max(one_call, recomputing) < fused < plain
     text = repr(result)
     assert text == str(result) and "dropout off" in text and text.endswith(result.recommendation)
     assert "less peak memory" in result.recommendation
@@ -62,7 +64,9 @@ def test_torchs_row_is_torchs_even_for_a_converted_and_compiled_model(cpu):
 def test_it_follows_no_grad_and_autocast(cpu):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), primitive_calls() as calls:
         result = fusednorm.compare(convnet().eval(), randn(2, 8, 4, 4))
-    assert list(result.rows) == NAMES[:3] and set(calls) == {"channels_forward"}
+    assert list(result.rows) == [name for name in NAMES if "recompute" not in name] and set(calls) == {
+        "channels_forward"
+    }
     assert all(row.gradient_error is None and 1e-4 < row.output_error < 0.1 for row in result.rows.values())
 
 
@@ -112,14 +116,15 @@ def test_where_float64_is_no_yardstick_it_says_so(cpu, after, cause):
 
 
 def test_a_contender_that_fails_is_reported(cpu, monkeypatch):
-    monkeypatch.setattr(run, "_compiled", lambda model: lambda x: 1 / 0)
+    monkeypatch.setattr(run, "_compiled", lambda *_: lambda x: 1 / 0)
     result = fusednorm.compare(nn.LayerNorm(8), randn(4, 8))
     assert "fused failed: ZeroDivisionError" in str(result) and result.rows["convert"].seconds
 
 
 @pytest.mark.filterwarnings("error:.*fusednorm")
 def test_a_model_without_norms(cpu):
-    assert "runs no norm" in fusednorm.compare(nn.Linear(8, 8), randn(4, 8)).recommendation
+    result = fusednorm.compare(nn.Linear(8, 8), randn(4, 8))
+    assert result.recommendation.startswith("No gain") and not result.norm_share
 
 
 @pytest.mark.parametrize(
@@ -148,7 +153,7 @@ def test_the_share_counts_norms_and_their_neighbours_forward_and_backward(monkey
     written, ticks = Written(), itertools.count()
     monkeypatch.setattr(measuring, "now", lambda device: next(ticks))  # so each call and each node takes 1
     trial = Trial(written, ((torch.ones(4, 8, requires_grad=True),), {}), torch.device("cpu"), model)
-    assert seconds_in_norms(trial, {written}) == 2 * 5 and not written._forward_hooks
+    assert share_of_norms(trial, {written}) == 5 / 9 and not written._forward_hooks
 
 
 def test_errors_are_those_of_one_vector():
@@ -169,7 +174,9 @@ def test_errors_are_those_of_one_vector():
     ],
 )
 def test_the_recommendation(times, peaks, errors, advice):
-    figures = zip(NAMES, (1, *times), (100, *peaks), (1, *errors), strict=True)
+    figures = zip(
+        ["torch", "convert", "fused", "fused + recompute"], (1, *times), (100, *peaks), (1, *errors), strict=True
+    )
     rows = {name: Row(1e-3 * error, 1e-3, [time] * 9, peak) for name, time, peak, error in figures}
     lines = Comparison(rows, 0.2, True, []).recommendation.splitlines()
     assert all(text in line for text, line in zip(advice, lines, strict=True))
@@ -190,3 +197,49 @@ def test_it_needs_no_optional_dependency():
         print(fusednorm.compare(torch.nn.LayerNorm(8), torch.randn(4, 8)))"""
     output = run_python("-c", code).stdout
     assert "fused + recompute" in output and "failed" not in output
+
+
+def test_what_dynamo_alone_gains_is_not_credited():
+    figures = {"torch": (1, 100), "fused": (0.8, 70), "Dynamo alone": (0.8, 71)}
+    rows = {name: Row(seconds=[time] * 9, peak_bytes=peak) for name, (time, peak) in figures.items()}
+    assert Comparison(rows, 0.2, True, []).recommendation.startswith("No gain")
+
+
+def test_it_takes_one_copy_of_the_weights_and_counts_them_in_the_peak(cpu):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512)) for _ in range(12)))
+    weights, x, results = sum(p.nbytes for p in model.parameters()), randn(2, 512), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trial, "memory", lambda _: measuring.Memory(0, 0))  # profilers do not nest
+        patch.setattr("fusednorm.comparison.trial.MOST_SAMPLED", 256)
+        step = measuring.memory_of(lambda: fusednorm.compare(model, x, with_float64=False), results.append, x.device)
+    assert step.peak < 2.2 * weights, "the copy, and its gradients"
+    assert results[0].rows["torch"].peak_bytes == weights and "with_float64=True" in str(results[0])
+    assert 0 < results[0].rows["convert"].gradient_error < 1e-4
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, random.random], ids=["numpy", "python"])
+def test_other_random_numbers_give_no_false_errors_and_keep_their_state(cpu, draw):
+    def draws():
+        np.random.seed(0), random.seed(0)
+        yield draw()
+        np.random.seed(0), random.seed(0)
+        yield fusednorm.compare(Normed(lambda y: y * float(draw())), randn(4, 8))
+        yield draw()
+
+    before, result, after = draws()
+    assert before == after and all(row.output_error < 1e-5 for row in result.rows.values())
+
+
+def test_a_generator_that_cannot_be_restored_gives_no_errors(cpu):
+    generator = np.random.default_rng(0)
+    result = fusednorm.compare(Normed(lambda y: y * float(generator.random())), randn(4, 8))
+    assert "no errors to show" in str(result) and result.rows["convert"].output_error is None
+
+
+@pytest.mark.slow
+def test_rows_for_checkpointing_and_plain_compile(cpu, capsys):
+    model = pytest.importorskip("timm").create_model("test_vit", img_size=96)
+    rows = fusednorm.compare(model, randn(16, 3, 96, 96), with_compile=True).rows
+    assert rows["checkpointing"].peak_bytes < rows["torch"].peak_bytes and not model.grad_checkpointing
+    assert all(rows[name].gradient_error < 1e-4 for name in ("checkpointing", "compile", "compile + convert"))
+    assert 4 <= capsys.readouterr().err.count("compare: ") <= 20
