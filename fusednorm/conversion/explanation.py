@@ -31,14 +31,14 @@ def _status(verdict: Verdict, bypassed: set[nn.Module]) -> str:
     finding = verdict.finding
     if finding.formula is None:
         return f"skipped: {finding.reason}"
-    status = f"fused: {finding.formula}" if verdict.is_fused else f"not converted yet: {finding.formula}"
+    status = f"fused: {finding.formula}" if verdict.is_fused else f"would be converted: {finding.formula}"
     return status + _FAST_PATH * (verdict.module in bypassed)
 
 
 def explain(model: nn.Module) -> str:
     """A table of the norms by class, each with the formula that was found or the reason that it is skipped.
 
-    It ends in a count of the norms that are fused. The model is not changed.
+    It ends in a count of the norms that are fused, or that `convert` would fuse. The model is not changed.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.LayerNorm(8))
@@ -58,5 +58,12 @@ def explain(model: nn.Module) -> str:
     rows = [("module", "class", "status")]
     rows += [(names[0], kind + f"×{len(names)}" * (len(names) > 1), status) for (kind, status), names in groups.items()]
     norms = [verdict for verdict in found if verdict.finding.is_norm]
-    summary = f"{sum(verdict.is_fused for verdict in norms)} of {len(norms)} fused"
+    fused, waiting = sum(verdict.is_fused for verdict in norms), sum(bool(verdict.new_class) for verdict in norms)
+    summary = f"{fused} of {len(norms)} fused"
+    if waiting:
+        summary = (
+            f"{summary}; convert would fuse {waiting} more"
+            if fused
+            else f"convert would fuse {waiting} of {len(norms)}"
+        )
     return _Table("\n".join([*aligned(rows), summary]))

@@ -85,7 +85,8 @@ def test_explain_groups_by_class_with_formulas_and_reasons():
     model.extend(
         [nn.LayerNorm(2), OnePlusWeight(2), nn.LayerNorm(3), nn.TransformerEncoderLayer(4, 1, batch_first=True)]
     )
-    assert "5 LayerNorm×2 not converted yet: layer_norm(x)" in rows(model)
+    assert "5 LayerNorm×2 would be converted: layer_norm(x)" in rows(model)
+    assert rows(model)[-1] == "convert would fuse 5 of 9"
     assert rows(fusednorm.convert(model)) == [
         "module class status",
         "0 LocalResponseNorm skipped: computes a formula that fusednorm has no kernel for",
