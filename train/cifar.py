@@ -1,22 +1,18 @@
-"""Image files, read without torchvision: it pins torch, so installing it could replace the user's."""
+"""CIFAR-10, read without torchvision: it pins torch, so installing it could replace the user's."""
 
 import hashlib
-import os
 import pickle
 import shutil
 import tarfile
 import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from .settings import UsageError
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
 CIFAR_FOLDER = "cifar-10-batches-py"
 CIFAR_MD5 = {
@@ -27,52 +23,6 @@ CIFAR_MD5 = {
     "data_batch_5": "482c414d41f54cd18b22e5b47cb7c3cb",
     "test_batch": "40351d587109b95175f43aff81a1287e",
 }
-
-
-def _is_visible(name: str) -> bool:
-    """Not what file managers and notebooks leave in a folder."""
-    return not name.startswith((".", "__MACOSX"))
-
-
-def _images_under(folder: Path) -> Iterator[Path]:
-    for parent, _, names in sorted(os.walk(folder, followlinks=True)):
-        for path in (Path(parent, name) for name in sorted(names) if name.lower().endswith(SUFFIXES)):
-            if all(map(_is_visible, path.relative_to(folder).parts)):
-                yield path
-
-
-class ClassFolders:
-    """A folder of images for each class."""
-
-    def __init__(self, root: Path, size: int) -> None:
-        self.root, self.size, digest = root, size, hashlib.sha256()
-        self.classes = sorted(path.name for path in root.iterdir() if path.is_dir() and _is_visible(path.name))
-        if len(self.classes) < 2:
-            state = "too small" if self.classes else "empty"
-            raise UsageError(f"{root} is {state}: it needs a folder of images for each of at least 2 classes")
-        self.samples: list[tuple[Path, int]] = []
-        for label, name in enumerate(self.classes):
-            if not (paths := list(_images_under(root / name))):
-                raise UsageError(f"the class folder {root / name} is empty: it holds no images")
-            self.samples += [(path, label) for path in paths]
-        for path, label in self.samples:
-            try:
-                digest.update(b"%d:" % label + path.read_bytes())
-                with Image.open(path) as image:
-                    image.draft(None, (1, 1))  # only decoding shows that a file was cut short, and this is the quickest
-                    image.load()
-            except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-                raise UsageError(f"cannot read the image {path}: {error}") from None
-        self.digest = digest.hexdigest()
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        path, label = self.samples[index]
-        with Image.open(path) as image:
-            pixels = np.array(ImageOps.fit(ImageOps.exif_transpose(image).convert("RGB"), (self.size,) * 2))
-        return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255, label
 
 
 def _is_intact(folder: Path) -> bool:

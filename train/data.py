@@ -3,7 +3,7 @@
 import hashlib
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, Protocol
@@ -14,7 +14,8 @@ from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from .images import CifarBatches, ClassFolders, cifar_folder
+from .cifar import CifarBatches, cifar_folder
+from .folders import ClassFolders, splits_of
 from .settings import UsageError, at_least, briefly, finite
 
 Batch = Sequence[Tensor]
@@ -31,6 +32,7 @@ class Data:
     classes: int
     is_text: bool = False
     digest: str | None = None  # of what was read, where the settings alone do not decide it
+    white: float | None = 1.0  # the value of a white pixel; None if the pixels are normalised already
 
 
 class Source(Protocol):
@@ -66,7 +68,8 @@ class Digits:
         finite("data.", self, "offset", "noise")
         digits = load_digits()
         pixels = digits.images + self.offset + self.noise * np.random.default_rng(0).normal(size=digits.images.shape)
-        return _hold_out(TensorDataset(torch.tensor(pixels).float()[:, None], torch.tensor(digits.target)), 10)
+        items = TensorDataset(torch.tensor(pixels).float()[:, None], torch.tensor(digits.target))
+        return replace(_hold_out(items, 10), white=16.0)
 
 
 class _Windows:
@@ -143,16 +146,15 @@ class ImageFolder:
         root = Path(self.path).expanduser()
         if not root.is_dir():
             raise UsageError(f"the image folder {root} is missing")
-        is_split = (root / "train").is_dir()
-        train = ClassFolders(root / "train" if is_split else root, self.size)
+        training, held_out = splits_of(root)
+        train = ClassFolders(training, self.size)
         if len(train) < FEWEST_IMAGES:
             raise UsageError(f"{train.root} is too small: {len(train)} images, and at least {FEWEST_IMAGES} are needed")
-        held_out = [root / name for name in ("val", "valid", "validation", "test") if (root / name).is_dir()]
-        if not (is_split and held_out):
+        if held_out is None:
             return _hold_out(train, len(train.classes), train.digest)
-        validation = ClassFolders(held_out[0], self.size)
+        validation = ClassFolders(held_out, self.size)
         if validation.classes != train.classes:
-            raise UsageError(f"{held_out[0]} and {train.root} must have the same class folders")
+            raise UsageError(f"{held_out} and {train.root} must have the same class folders")
         return Data(train, validation, len(train.classes), digest=train.digest + validation.digest)
 
 
@@ -179,7 +181,7 @@ class _Random:
 
 
 def _synthetic(make: Callable[[torch.Generator], Batch], classes: int, is_text: bool) -> Data:
-    return Data(_Random(make, range(64, 1_000_000)), _Random(make, range(64)), classes, is_text)
+    return Data(_Random(make, range(64, 1_000_000)), _Random(make, range(64)), classes, is_text, white=None)
 
 
 @dataclass

@@ -75,13 +75,67 @@ def test_an_image_folder_with_the_usual_litter(tmp_path):
     assert results["verdict"]["passed"]
 
 
-def test_train_and_val_folders_are_splits_and_not_classes(tmp_path):
+@pytest.mark.parametrize("splits", ["train val", "Train Test", "seg_train seg_test", "TRAINING Validation"])
+def test_train_and_val_folders_are_splits_and_not_classes(tmp_path, splits):
     from fusednorm.train.data import ImageFolder
 
-    write_images(tmp_path / "train", "abc")
-    write_images(tmp_path / "val", "abc", 2)
+    write_images(tmp_path / splits.split()[0], "abc")
+    write_images(tmp_path / splits.split()[1], "abc", 2)
     data = ImageFolder(str(tmp_path), 8).load()
     assert (data.classes, len(data.train), len(data.validation)) == (3, 24, 6)
+
+
+def test_a_class_called_train_and_folders_that_could_be_either(tmp_path):
+    from fusednorm.train.data import ImageFolder, UsageError
+
+    write_images(tmp_path / "vehicles", ("bus", "test", "train"))
+    assert ImageFolder(str(tmp_path / "vehicles"), 8).load().classes == 3
+    for year in "2024", "2025":
+        write_images(tmp_path / "years" / year)
+    with pytest.raises(UsageError, match=r"2024, 2025 .* classes are unclear"):
+        ImageFolder(str(tmp_path / "years"), 8).load()
+
+
+LEVELS = np.linspace(0, 1, 64, dtype=np.float32).reshape(8, 8)
+
+
+def ink(level):
+    return np.dstack([np.full((8, 8, 3), level), LEVELS * 255]).round().astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "options", "levels"),
+    [
+        ("deep.png", (LEVELS * 65535).astype(np.uint16), {}, LEVELS),
+        ("deep.pgm", (LEVELS * 65535).astype(np.uint16), {}, LEVELS),
+        ("float.tiff", LEVELS, {}, LEVELS),
+        ("black ink.png", ink(0), {}, 1 - LEVELS),
+        ("white ink.png", ink(255), {}, LEVELS),
+        ("edited.png", (LEVELS * 255).astype(np.uint8), {"exif": b"Exif\0\0not a header"}, LEVELS),
+        ("saved.jfif", (LEVELS * 255).astype(np.uint8), {"quality": 100}, LEVELS),
+    ],
+)
+def test_a_file_as_people_save_it_gives_its_pixels(tmp_path, name, values, options, levels):
+    from PIL import Image
+
+    from fusednorm.train.folders import ClassFolders
+
+    write_images(tmp_path, count=1)
+    Image.fromarray(values).save(tmp_path / "dog" / name, **options)
+    assert (ClassFolders(tmp_path, 8)[2][0] - torch.tensor(levels)).abs().max() < 0.01
+
+
+def test_files_that_are_left_out_or_ambiguous_are_named(tmp_path, capsys):
+    from PIL import Image
+
+    from fusednorm.train.folders import ClassFolders, UsageError
+
+    write_images(tmp_path, count=1)
+    (tmp_path / "dog" / "phone.heic").write_bytes(b"...")
+    assert len(ClassFolders(tmp_path, 8)) == 2 and "phone.heic" in capsys.readouterr().err
+    Image.fromarray(LEVELS * 900).save(tmp_path / "dog" / "heights.tif")
+    with pytest.raises(UsageError, match=r"heights\.tif: its values run from 0 to 900"):
+        ClassFolders(tmp_path, 8)
 
 
 @pytest.mark.parametrize("fault", ["is missing", "is empty", "too small", "holds no images", "cannot read the image"])
@@ -98,7 +152,7 @@ def test_an_unusable_image_folder_is_named_before_training(tmp_path, fault):
 
 
 def test_images_are_read_as_torchvision_reads_them(tmp_path):
-    from fusednorm.train.images import ClassFolders
+    from fusednorm.train.folders import ClassFolders
 
     torchvision = pytest.importorskip("torchvision")
     write_images(tmp_path, ("b", "a", "a/nested", "a b"), 11)
@@ -109,7 +163,7 @@ def test_images_are_read_as_torchvision_reads_them(tmp_path):
 
 
 def test_cifar10_downloads_from_a_local_stand_in(tmp_path, monkeypatch):
-    from fusednorm.train import images
+    from fusednorm.train import cifar as images
 
     folder = tmp_path / "source" / images.CIFAR_FOLDER
     folder.mkdir(parents=True)
