@@ -10,12 +10,12 @@ seeds: [0]            # one training for each; with two or more, the verdict use
 batch_size: 128       # for each process
 channels_last: false  # true lays out images and convolutions as NHWC
 compile: false        # true runs both sides under torch.compile's default back end
-one_liners: null      # for the fused side: any of convert, backend, recompute. null is [convert,backend] for a _target_
+one_liners: [convert, recompute] # for the fused side; add backend to fuse. null gives a built-in model hand-placed fusions
 resume: null          # the folder of an interrupted run
 init_from: null       # a checkpoint, of either norm, to take the weights from
 
 optimizer:
-  lr: 0.005           # AdamW's highest rate, with linear warm-up and cosine decay
+  lr: null            # AdamW's highest rate, with warm-up and cosine decay; null is 0.005, or 0.0002 if pretrained
   weight_decay: 0.05  # AdamW's
 
 timing:
@@ -48,7 +48,7 @@ hydra:
       fusednorm-train trainer.precision=bf16-mixed channels_last=true compile=true
       fusednorm-train experiment=gpt data=text data.path=book.txt
       fusednorm-train data=image_folder data.path=photos
-      fusednorm-train model=timm model.name=resnet18 model.pretrained=true
+      fusednorm-train model=timm model.name=resnet18 model.pretrained=true model.size=32
       fusednorm-train model=custom model._target_=my_models.Net +model.num_classes=data.classes
       fusednorm-train trainer=ddp trainer.devices=2
       fusednorm-train resume=outputs/DATE/TIME

@@ -16,8 +16,10 @@ def read(path: Path, setting: str) -> dict[str, Any]:
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # damage can surface anywhere in the unpickler
         raise UsageError(f"{setting}: {path} is not a checkpoint, or is damaged: {briefly(error)}") from None
+    if isinstance(stored, dict) and stored and all(isinstance(value, torch.Tensor) for value in stored.values()):
+        return {"state_dict": {f"model.{key}": value for key, value in stored.items()}}
     if not (isinstance(stored, dict) and isinstance(stored.get("state_dict"), dict)):
-        raise UsageError(f"{setting}: {path} is not a checkpoint of Lightning's: it has no state_dict")
+        raise UsageError(f"{setting}: {path} is neither a state dict nor a checkpoint of Lightning's")
     return stored
 
 

@@ -1,6 +1,7 @@
 """The types and limits of the config keys. Their values live in configs/."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -10,6 +11,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 T = TypeVar("T")
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed")
+RATE, FINE_TUNING_RATE = 5e-3, 2e-4
+CONTROL = "control"  # torch.nn again, from weights that differ by a rounding error
 ONE_LINERS = {
     "convert": "fusednorm.convert(model)",
     "backend": 'torch.compile(model, backend="fusednorm")',
@@ -30,10 +33,19 @@ def typed(schema: type[T], values: Any, prefix: str = "") -> T:
         raise UsageError(f"{prefix}{error.full_key or 'a setting'}: {str(error).splitlines()[0]}") from None
 
 
+def literal(value: Any) -> Any:
+    """Escapes text that OmegaConf would evaluate, in settings that it has resolved once already."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def named(schemas: Mapping[str, type[T]], values: dict[str, Any], group: str) -> T:
     """The member of a config group that its `name` key selects."""
     one_of(f"{group}.name", values.get("name"), list(schemas))
-    return typed(schemas[values["name"]], {key: values[key] for key in values if key != "name"}, f"{group}.")
+    return typed(schemas[values["name"]], {key: literal(values[key]) for key in values if key != "name"}, f"{group}.")
 
 
 def one_of(key: str, value: object, options: Sequence[str]) -> None:
@@ -90,12 +102,13 @@ class Norm:
 
 @dataclass
 class Optimizer:
-    lr: float
+    lr: float | None
     weight_decay: float
 
     def __post_init__(self) -> None:
-        at_least(0, "optimizer.", self, "lr", "weight_decay")
-        finite("optimizer.", self, "lr", "weight_decay")
+        given = ["weight_decay"] + ["lr"] * (self.lr is not None)
+        at_least(0, "optimizer.", self, *given)
+        finite("optimizer.", self, *given)
 
 
 @dataclass
@@ -137,6 +150,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         at_least(1, "", self, "batch_size")
+        if self.optimizer.lr is None:
+            self.optimizer.lr = FINE_TUNING_RATE if self.model.get("pretrained") else RATE
         integers("seeds", self.seeds, 0, 2**64)
         if len(set(self.seeds)) < len(self.seeds):
             raise UsageError(f"seeds must list different integers, but got {self.seeds}")
@@ -146,11 +161,23 @@ class Settings:
             one_of("one_liners", name, list(ONE_LINERS))
         if not {"convert", "backend"} & set(self.one_liners):
             raise UsageError("one_liners must have convert or backend, or no norm would be fusednorm's")
-        if self.compile and set(self.one_liners) != {"convert"}:
-            raise UsageError("compile=true uses the default back end, with which one_liners can only be [convert]")
+        if self.compile and "backend" in self.one_liners:
+            raise UsageError("compile=true uses the default back end, so one_liners cannot have backend")
 
     def chosen_one_liners(self) -> list[str]:
         """None of them for a built-in model with its hand-placed fusions."""
         if self.one_liners is not None:
             return [name for name in ONE_LINERS if name in self.one_liners]
         return [] if "_target_" not in self.model else ["convert"] if self.compile else ["convert", "backend"]
+
+    def fits(self) -> list[tuple[str, int]]:
+        """The side and the seed of each training."""
+        control = [(CONTROL, self.seeds[0])] * (len(self.norm.names) == 2)
+        return [(norm, seed) for seed in self.seeds for norm in self.norm.names] + control
+
+    def lines_of_code(self) -> list[str]:
+        """What a user would write to get the fused side."""
+        chosen = self.chosen_one_liners()
+        if not {"convert", "recompute"} <= set(chosen):
+            return [ONE_LINERS[name] for name in chosen]
+        return ["fusednorm.convert(model, recompute=True)"] + [ONE_LINERS["backend"]] * ("backend" in chosen)

@@ -4,3 +4,4 @@ pretrained: false     # true downloads its weights
 size: null            # images are scaled to this side
 classes: data.classes # outputs of the last layer
 is_text: data.is_text # which of the two kinds it is
+white: data.white     # a white pixel, for the normalisation that pretrained weights expect; null does without

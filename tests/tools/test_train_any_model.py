@@ -36,7 +36,7 @@ def losses(folder, norm):
 
 def test_a_users_model_trains_alike_with_each_one_liner(cpu, tmp_path, capsys):
     held = []
-    for chosen, count in ("[convert]", 1), ("null", 2), ("[recompute,backend,convert]", 3):
+    for chosen, count in ("[convert]", 1), ("null", 2), ("[recompute,backend,convert]", 2):
         with on_kernels("channels_backward"):
             results = run("train", tmp_path, *BRIEF, *OWN, "+model.classes=data.classes", f"one_liners={chosen}")
         assert losses(tmp_path, "fused") == pytest.approx(losses(tmp_path, "torch"), abs=1e-5)
@@ -44,7 +44,9 @@ def test_a_users_model_trains_alike_with_each_one_liner(cpu, tmp_path, capsys):
         held.append(results["fused"]["saved_for_backward_bytes"])
     one_tensor = pytest.approx(8 * 16 * 64 * 4, rel=0.1)
     assert held[0] - held[1] == one_tensor and held[1] - held[2] == one_tensor
-    assert run("train", tmp_path / "again", f"resume={tmp_path}")["fused"]["val_loss"] == results["fused"]["val_loss"]
+    assert call("train", f"resume={tmp_path}").endswith(f"add: {OWN[1]}")
+    run("train", tmp_path / "again", f"resume={tmp_path}", OWN[1])
+    assert log(tmp_path / "again") == log(tmp_path)
 
 
 def test_a_built_in_model_can_take_the_one_liners_in_place_of_its_fusions(cpu, tmp_path, capsys):
@@ -60,6 +62,10 @@ def test_a_librarys_model_by_name(cpu, tmp_path, library, name):
         arguments = [f"model={library}", f"model.name={name}", "model.size=32", "one_liners=[convert]"]
         run("train", tmp_path, *BRIEF, *arguments, "trainer.max_steps=2")
     assert weights(tmp_path, "fused")["model.fc.weight"].shape[0] == 10
+    library = sys.modules[library]
+    fresh = (getattr(library, "create_model", None) or library.models.get_model)(name, num_classes=10)
+    fresh.load_state_dict(torch.load(tmp_path / "fused" / "seed0" / "weights.pt"))
+    assert fresh.fc.weight.equal(weights(tmp_path, "fused")["model.fc.weight"])
 
 
 def test_torchvisions_weights_are_kept_but_for_the_last_layer(monkeypatch):
@@ -68,8 +74,33 @@ def test_torchvisions_weights_are_kept_but_for_the_last_layer(monkeypatch):
 
     stored = models.shufflenet_v2_x0_5().state_dict()
     monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: stored)
-    model = from_torchvision("shufflenet_v2_x0_5", True, None, 7)
+    model = from_torchvision("shufflenet_v2_x0_5", True, None, 7, white=2)
     assert model.conv1[0].weight.equal(stored["conv1.0.weight"]) and model.fc.out_features == 7
+    assert first_input(model, model.conv1, 2.0) == pytest.approx([0.515 / 0.229, 0.544 / 0.224, 0.594 / 0.225])
+
+
+def first_input(model, layer, pixel):
+    seen = []
+    layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model.eval()(torch.full((1, 1, 32, 32), pixel))
+    return seen[0][0, :, 0, 0].tolist()
+
+
+def test_pretrained_models_get_their_normalisation_and_a_lower_rate(tmp_path):
+    hub, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")
+    from fusednorm.train import libraries
+
+    config = hub.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    hub.ResNetForImageClassification(config).save_pretrained("stored")
+    (tmp_path / "stored" / "preprocessor_config.json").write_text('{"image_mean": [0, 1, 2], "image_std": [1, 1, 4]}')
+    model = libraries.from_huggingface("stored", True, None, 2, False, white=16)
+    assert first_input(model, model.resnet.embedder, 16.0) == [1, 0, -0.25]
+    torch.save(timm.create_model("test_resnet").state_dict(), "timm.pt")
+    overlay = {"file": "timm.pt", "mean": (1, 2, 3), "std": (2, 2, 2)}
+    model = libraries.from_timm("test_resnet", True, None, 2, white=1, pretrained_cfg_overlay=overlay)
+    assert first_input(model, model.conv1, 1.0) == [0, -0.5, -1]
+    arguments = [*BRIEF[:-1], "model=huggingface", "model.name=stored", "model.pretrained=true", "norm=torch"]
+    assert run("train", tmp_path / "run", *arguments)["settings"]["optimizer"]["lr"] == 2e-4
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
@@ -111,7 +142,7 @@ def test_text_through_a_tokenizer(tmp_path):
         ([*OWN, "+model.classes=3", "data=pydoc"], "cannot read a batch of shape [2, 32]"),
         (["one_liners=[fuse]"], "one_liners must be one of convert"),
         (["one_liners=[recompute]"], "must have convert or backend"),
-        (["one_liners=[backend]", "compile=true"], "can only be [convert]"),
+        (["one_liners=[backend]", "compile=true"], "cannot have backend"),
     ],
 )
 def test_a_mistake_gets_a_short_message(tmp_path, overrides, message):
