@@ -14,9 +14,16 @@ from . import checkpoints, libraries
 from .command import backend_for
 from .data import SOURCES, Batch, Batches
 from .models import ARCHITECTURES, Norms
-from .settings import Settings, UsageError, named
+from .settings import CONTROL, Settings, UsageError, named
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+NUDGE = 1e-7
+
+
+def _nudge(model: nn.Module, share: float) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for weight in (parameter.detach() for parameter in model.parameters() if parameter.is_floating_point()):
+        weight.addcmul_(weight, torch.randn(weight.shape, generator=generator), value=share)
 
 
 def loss_of(logits: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
@@ -72,10 +79,12 @@ class Experiment:
             norms = Norms(norm == "fused" and not self.one_liners, self.autocast_dtype if autocast else None)
             model = self.architecture.build(norms, self.data.train[0][0].shape, self.data.classes)
         if self.uses("convert", norm):
-            fusednorm.convert(model)
+            fusednorm.convert(model, recompute=self.uses("recompute", norm))
         if self.settings.init_from is not None:
             path = Path(self.settings.init_from).expanduser()
             checkpoints.load_weights(model, checkpoints.read(path, "init_from"), path, "init_from")
+        if norm == CONTROL:
+            _nudge(model, max(NUDGE, torch.finfo(self.dtype).eps / 16))
         return model.to(memory_format=torch.channels_last) if self.settings.channels_last else model  # type: ignore[call-overload]
 
     def uses(self, one_liner: str, norm: str) -> bool:
@@ -87,7 +96,8 @@ class Experiment:
             model.forward = torch.compile(model.forward, backend="inductor" if self.settings.compile else "fusednorm")
 
     def logits(self, model: nn.Module, norm: str, x: Tensor) -> Tensor:
-        with fusednorm.recompute_norms() if self.uses("recompute", norm) else nullcontext():
+        needs_a_block = self.uses("recompute", norm) and not self.uses("convert", norm)
+        with fusednorm.recompute_norms() if needs_a_block else nullcontext():
             return libraries.logits_of(model(x))
 
     def batches(self, seed: int, rank: int = 0) -> Batches:
@@ -103,5 +113,5 @@ class Experiment:
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         options = self.settings.optimizer
         return torch.optim.AdamW(
-            model.parameters(), options.lr, (0.9, 0.95), weight_decay=options.weight_decay, fused=True
+            model.parameters(), options.lr or 0.0, (0.9, 0.95), weight_decay=options.weight_decay, fused=True
         )

@@ -7,7 +7,7 @@ run always resumes at the start of an epoch.
 import csv
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,17 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import LayerSync
 from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, Subset
-from tqdm import tqdm
 
 from fusednorm.lightning import FusedLayerSync
+from fusednorm.progress import Progress
 
 from .checkpoints import CHECKPOINT_FORMAT
 from .data import Batch
 from .experiment import Experiment, loss_of
+
+PARTS = 32
 
 
 @dataclass
@@ -32,6 +35,7 @@ class History:
     validation: list[tuple[int, float, float]]  # step, loss, accuracy
     warmup_s: float | None = None
     peak_memory_bytes: int | None = None
+    loss_by_part: list[float] = field(default_factory=list)  # shares of the last validation loss, which add up to it
 
 
 def layer_sync(experiment: Experiment, norm: str) -> LayerSync | None:
@@ -80,10 +84,7 @@ class Task(lightning.LightningModule):
         self.experiment.compile(self.model, self.norm)
         if self.experiment.on_gpu:
             torch.cuda.reset_peak_memory_stats(self.device)
-        hidden = not self.trainer.is_global_zero
-        self.bar = tqdm(
-            desc=self.label, total=self.options.max_steps, initial=self.global_step, disable=hidden, mininterval=0.5
-        )
+        self.progress = Progress(self.label, self.options.max_steps, self.global_step, self.trainer.is_global_zero)
         self.started = time.perf_counter()
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
@@ -94,37 +95,36 @@ class Task(lightning.LightningModule):
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, index: int) -> None:
-        self.bar.update()
+        self.progress.advance(f"validation loss {done[-1][1]:.4f}" if (done := self.history.validation) else "")
         if self.global_step == min(self.experiment.settings.timing.warmup_steps, self.options.max_steps):
             self.losses[-1].item()  # waits for the device
             self.history.warmup_s = time.perf_counter() - self.started
 
     def on_validation_epoch_start(self) -> None:
-        self.totals = torch.zeros(3, dtype=torch.float64, device=self.device)
+        self.totals = torch.zeros(2 + PARTS, dtype=torch.float64, device=self.device)
 
     def validation_step(self, batch: Batch, index: int) -> None:
         logits, target = self.experiment.logits(self.model, self.norm, batch[0]), batch[1]
-        self.totals[0] += loss_of(logits, target, "sum")
-        self.totals[1] += (logits.argmax(-1) == target).sum()
-        self.totals[2] += target.numel()
+        losses = loss_of(logits, target, "none").view(len(target), -1).double().sum(1)
+        self.totals[0] += (logits.argmax(-1) == target).sum()
+        self.totals[1] += target.numel()
+        before = index * self.experiment.settings.batch_size % PARTS
+        self.totals[2:] += F.pad(losses, (before, -(before + len(losses)) % PARTS)).view(-1, PARTS).sum(0)
 
     def on_train_epoch_end(self) -> None:
         if not self.losses:  # on resuming, Lightning ends the checkpoint's epoch once more
             return
         reduce, history = self.trainer.strategy.reduce, self.history
-        loss, correct, count = reduce(self.totals, reduce_op="sum").tolist()
-        history.validation.append((self.global_step, loss / count, correct / count))
+        correct, count, *losses = reduce(self.totals, reduce_op="sum").tolist()
+        history.loss_by_part = [loss / count for loss in losses]
+        history.validation.append((self.global_step, sum(history.loss_by_part), correct / count))
         history.train_loss += reduce(torch.stack(self.losses), reduce_op="mean").tolist()
         self.losses.clear()
         if self.experiment.on_gpu:
             history.peak_memory_bytes = torch.cuda.max_memory_allocated(self.device)
-        self.bar.set_postfix(val_loss=loss / count, refresh=False)
         self.trainer.should_stop = not all(map(math.isfinite, history.train_loss))
         if self.trainer.is_global_zero:
             self.write_log()
-
-    def on_train_end(self) -> None:
-        self.bar.close()
 
     def write_log(self) -> None:
         # Rewritten whole from the history, so that a resumed run's log has no gap and no repeat.
@@ -171,4 +171,6 @@ def fit(
     trainer.fit(task, ckpt_path=checkpoint)
     if trainer.is_global_zero:
         task.write_log()
+        weights = {name: tensor.cpu().contiguous() for name, tensor in task.model.state_dict().items()}
+        torch.save(weights, folder / "weights.pt")
     return task.history, trainer

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import warnings
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,7 +24,7 @@ from .experiment import Experiment
 from .fit import History, fit
 from .help import keys
 from .resume import Checkpoints
-from .settings import Settings, UsageError, typed
+from .settings import CONTROL, Settings, UsageError, typed
 from .verdict import judge
 
 
@@ -38,21 +39,21 @@ def run(experiment: Experiment, folder: Path, run_id: str | None, resumed: Check
     """Run the whole comparison in this process, as one rank of however many. Returns the verdict."""
     _quiet_lightning()
     settings = experiment.settings
-    histories: dict[str, list[History]] = {norm: [] for norm in settings.norm.names}
-    for seed in settings.seeds:
-        for norm in settings.norm.names:
-            history, trainer = fit(experiment, norm, seed, folder, run_id, resumed.get((norm, seed)))
-            histories[norm].append(history)
-            device, rank = trainer.strategy.root_device, trainer.global_rank
-            del trainer
-            gc.collect()  # what one fit holds must not count towards the next one's peak memory
+    histories: dict[str, list[History]] = defaultdict(list)
+    for norm, seed in settings.fits():
+        history, trainer = fit(experiment, norm, seed, folder, run_id, resumed.get((norm, seed)))
+        histories[norm].append(history)
+        device, rank = trainer.strategy.root_device, trainer.global_rank
+        del trainer
+        gc.collect()  # what one fit holds must not count towards the next one's peak memory
+    control = histories.pop(CONTROL, [None])[0]
     measured = measure.time_steps(experiment, device, rank)
-    error = measure.gradient_error(experiment, device) if len(histories) == 2 else None
-    verdict = judge(histories, error, settings.verdict)
+    error = measure.gradient_error(experiment, device, rank) if len(histories) == 2 else None
+    verdict = judge(histories, control, error, settings.verdict)
     if rank == 0:
-        results = report.summarize(experiment, histories, measured, verdict)
+        results = report.summarize(experiment, histories, control, measured, verdict)
         records.write_json(folder / "results.json", results)
-        report.draw(results, histories, folder / "report.png")
+        report.draw(results, histories, control, folder / "report.png")
         report.show_and_save(results, folder)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
@@ -67,7 +68,7 @@ def _run_rank(
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", str(port))
     torch.set_num_threads(threads)
-    with stopping.saying_how_to_resume(folder, speaks=False):
+    with stopping.saying_how_to_resume(folder, [], speaks=False):
         run(Experiment(settings), folder, run_id, resumed)
 
 
@@ -103,7 +104,7 @@ def launch(settings: Settings, record: resume.Run, folder: Path) -> bool:
         raise UsageError("trainer.num_nodes above 1 needs a launcher on each node, such as torchrun or srun")
     resumed = resume.own_checkpoints(experiment, record)
     is_first = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0) == 0
-    with stopping.saying_how_to_resume(folder, speaks=is_first):
+    with stopping.saying_how_to_resume(folder, resume.to_repeat(settings.model), speaks=is_first):
         if is_first:
             resume.start_folder(experiment, record, resumed, folder)
         if experiment.ranks == 1 or has_launcher:
@@ -123,7 +124,7 @@ def main() -> None:
     if any(argument.startswith("resume=") for argument in sys.argv) and "resume=null" not in sys.argv:
         # The run's model and data may have keys that the default ones lack, which Hydra would refuse.
         sys.argv[1:] = ["++" * argument.startswith(("model.", "data.")) + argument for argument in sys.argv[1:]]
-    run_command("train", _job, lambda: keys("train", ("trainer", "norm", "data", "model")))
+    run_command("train", _job, lambda: keys("train", ("trainer", "norm", "data", "model")), report.in_brief)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fusednorm.measuring import in_turns, memory_of, now
+from fusednorm.progress import with_progress
 
 from .data import Batch
 from .experiment import Experiment, loss_of
@@ -69,8 +70,10 @@ def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[
     settings = experiment.settings
     batches = experiment.batches(settings.seeds[0], rank)
     torch.compiler.reset()
+    phase = "timing steps" * (rank == 0)
     steppers = {
-        norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device)) for norm in settings.norm.names
+        norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device))
+        for norm in with_progress(settings.norm.names, "measuring memory", rank == 0)
     }
     warmup, steps = (min(n, settings.trainer.max_steps) for n in (settings.timing.warmup_steps, settings.timing.steps))
 
@@ -78,24 +81,26 @@ def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[
         numbers = count()
         return lambda: stepper.timed_step(experiment.placed(batches[next(numbers)], device))
 
-    times = in_turns({norm: sampler(stepper) for norm, stepper in steppers.items()}, warmup + steps)
+    times = in_turns({norm: sampler(stepper) for norm, stepper in steppers.items()}, warmup + steps, phase=phase)
     return {norm: (times[norm][warmup:], steppers[norm].saved_bytes) for norm in steppers}
 
 
-def gradient_error(experiment: Experiment, device: torch.device) -> float:
-    """The relative distance between the two norms' gradients, in float64 so that rounding plays no part.
+def gradient_error(experiment: Experiment, device: torch.device, rank: int) -> float:
+    """The relative distance between the two norms' gradients, or buffers, in float64 so that rounding plays no part.
 
     An adaptive optimizer can hide a wrong gradient from the loss curves.
     """
     seed = experiment.settings.seeds[0]
     items = 1 if experiment.data.is_text else 8
     x, target = experiment.placed([part[:items] for part in experiment.batches(seed)[0]], device, torch.float64)
-    gradients = []
-    for norm in "fused", "torch":
+    gradients, buffers = [], []
+    for norm in with_progress(["fused", "torch"], "checking gradients in float64", rank == 0):
         model = experiment.model(norm, seed, autocast=False).to(device, torch.float64)
         if experiment.uses("backend", norm):
             experiment.compile(model, norm)
         loss_of(experiment.logits(model, norm, x), target).backward()
         parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in model.parameters()]
         gradients.append(torch.cat([part.flatten() for part in parts]))
-    return ((gradients[0] - gradients[1]).norm() / gradients[1].norm()).item()
+        statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
+        buffers.append(torch.cat([x.new_ones(1, dtype=torch.float64), *(buffer.flatten() for buffer in statistics)]))
+    return torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in (gradients, buffers)]).max().item()

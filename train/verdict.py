@@ -1,4 +1,8 @@
-"""Judges whether fusednorm converged like torch.nn."""
+"""Judges whether fusednorm converged like torch.nn.
+
+Training is chaotic, so torch also differs from itself once its weights move by a rounding error. The control is such
+a run, and a gap counts against fusednorm only if it is far beyond the control's.
+"""
 
 import math
 import statistics
@@ -8,40 +12,58 @@ from .fit import History
 from .settings import Verdict
 
 GRADIENT_TOLERANCE = 1e-6
+NOISES = 4  # the control is a single draw, so only this many times its gap is a sure sign
+PASSED, INCONCLUSIVE, FAILED = "passed", "inconclusive", "failed"
+ADVICE = "To tell, train for longer, validate on more data, or add 'seeds=[0,1,2]'"
 
 
-def _check(name: str, passed: bool, detail: str, **figures: float) -> dict[str, Any]:
-    return {"name": name, "passed": passed, "detail": detail, **figures}
+def _check(name: str, outcome: str, detail: str, **figures: float) -> dict[str, Any]:
+    return {"name": name, "passed": outcome != FAILED, "outcome": outcome, "detail": detail, **figures}
 
 
 def _is_finite(history: History) -> bool:
     return all(map(math.isfinite, [*history.train_loss, *(loss for _, loss, _ in history.validation)]))
 
 
-def _convergence(fused: list[float], baseline: list[float], rule: Verdict) -> dict[str, Any]:
-    gap = statistics.fmean(fused) - statistics.fmean(baseline)
-    if len(baseline) > 1:
+def _noise(control: History, baseline: History) -> float:
+    """One gap may be small by chance, so this also takes those before it, and the gap's standard error."""
+    if not _is_finite(control):
+        return math.inf
+    gaps = [abs(a[1] - b[1]) for a, b in zip(control.validation, baseline.validation, strict=True)]
+    by_part = [a - b for a, b in zip(control.loss_by_part, baseline.loss_by_part, strict=False)]
+    return max(*gaps[len(gaps) * 2 // 3 :], math.hypot(*by_part))
+
+
+def _convergence(histories: dict[str, list[History]], control: History, rule: Verdict) -> dict[str, Any]:
+    fused, baseline = ([run.validation[-1][1] for run in histories[norm]] for norm in ("fused", "torch"))
+    gap, seeds = statistics.fmean(fused) - statistics.fmean(baseline), len(baseline)
+    noise = _noise(control, histories["torch"][0]) / math.sqrt(seeds)
+    allowed, basis = rule.tolerance, "a fixed tolerance for one seed"
+    if seeds > 1:
         spread = statistics.stdev(baseline)
-        allowed, basis = (
-            max(rule.spreads * spread, rule.floor),
-            f"torch's spread over {len(baseline)} seeds is {spread:.4f}",
-        )
-    else:
-        allowed, basis = rule.tolerance, "one seed, so a fixed tolerance"
-    passed = gap <= allowed if rule.allow_better else abs(gap) <= allowed
-    sign = "+" if rule.allow_better else "±"
-    detail = f"validation loss differs by {gap:+.4f}, allowed {sign}{allowed:.4f} ({basis})"
-    return _check("convergence", passed, detail, gap=gap, allowed=allowed)
+        allowed, basis = max(rule.spreads * spread, rule.floor), f"torch's spread over {seeds} seeds is {spread:.4f}"
+    excess = gap if rule.allow_better else abs(gap)
+    outcome = PASSED if max(excess, noise) <= allowed else INCONCLUSIVE
+    outcome = FAILED if excess > max(allowed, NOISES * noise) else outcome
+    detail = (
+        f"validation loss differs by {gap:+.4f}, allowed {'+' if rule.allow_better else '±'}{allowed:.4f} ({basis}); "
+        f"rounding alone moves torch's by {noise:.4f}"
+    )
+    detail += f". {ADVICE}" * (outcome == INCONCLUSIVE)
+    return _check("convergence", outcome, detail, gap=gap, allowed=allowed, noise=noise)
 
 
-def judge(histories: dict[str, list[History]], gradient_error: float | None, rule: Verdict) -> dict[str, Any]:
+def judge(
+    histories: dict[str, list[History]], control: History | None, gradient_error: float | None, rule: Verdict
+) -> dict[str, Any]:
     diverged = [norm for norm, runs in histories.items() if not all(map(_is_finite, runs))]
     detail = f"non-finite loss with {' and '.join(diverged)}" if diverged else "every loss is finite"
-    checks = [_check("finite", not diverged, detail)]
+    checks = [_check("finite", FAILED if diverged else PASSED, detail)]
     if gradient_error is not None:
-        detail = f"float64 gradients differ by {gradient_error:.1e}, allowed {GRADIENT_TOLERANCE:.0e}"
-        checks.append(_check("gradients", gradient_error <= GRADIENT_TOLERANCE, detail, error=gradient_error))
-    if len(histories) == 2 and not diverged:
-        fused, baseline = ([run.validation[-1][1] for run in histories[norm]] for norm in ("fused", "torch"))
-        checks.append(_convergence(fused, baseline, rule))
-    return {"passed": all(check["passed"] for check in checks), "checks": checks}
+        detail = f"float64 gradients and buffers differ by {gradient_error:.1e}, allowed {GRADIENT_TOLERANCE:.0e}"
+        outcome = PASSED if gradient_error <= GRADIENT_TOLERANCE else FAILED
+        checks.append(_check("gradients", outcome, detail, error=gradient_error))
+    if control is not None and not diverged:
+        checks.append(_convergence(histories, control, rule))
+    outcome = max((check["outcome"] for check in checks), key=[PASSED, INCONCLUSIVE, FAILED].index)
+    return {"passed": outcome != FAILED, "outcome": outcome, "checks": checks}

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import sys
 import tomllib
@@ -21,13 +22,20 @@ def test_a_run_trains_both_norms_alike_and_reports(cpu, tmp_path, capsys, experi
     output = capsys.readouterr().out
     assert all(text in output for text in ("back end: cpu", "validation loss", "PASS convergence", "PASS gradients"))
     for text in output, (tmp_path / "results.md").read_text(encoding="utf-8"):
-        assert "hand-placed" in text and "no clear difference (too few rounds)" in text and "validation loss" in text
+        assert (
+            "recompute=True" in text
+            and "alike" in text
+            and "no clear difference (too few rounds)" in text
+            and "validation loss" in text
+        )
     assert results["seeds"] == [0, 1] and results["versions"]["torch"] == torch.__version__
     for norm in "fused", "torch":
         assert results[norm]["step_ms"] > 0 and 0 <= results[norm]["val_accuracy"] <= 1
         assert float(log(tmp_path, norm, 1)[-1]["val_loss"]) == results[norm]["val_loss_by_seed"][1]
     ours, theirs = ([float(row["train_loss"]) for row in log(tmp_path, norm)] for norm in ("fused", "torch"))
     assert len(ours) == 6 and ours == pytest.approx(theirs, abs=1e-3)
+    assert results["fused"]["saved_for_backward_bytes"] < results["torch"]["saved_for_backward_bytes"]
+    assert log(tmp_path, "control") != log(tmp_path, "torch") and "control" in output
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -73,26 +81,58 @@ def test_a_non_finite_loss_stops_early_and_fails(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fused", "baseline", "allow_better", "passed"),
+    ("fused", "baseline", "control", "allow_better", "outcome"),
     [
-        ([1.04], [1.0], False, True),
-        ([1.06], [1.0], False, False),
-        ([1.1, 1.2, 1.3], [0.9, 1.1, 1.3], False, True),
-        ([1.03, 1.03, 1.03], [0.99, 1.0, 1.01], False, False),
-        ([0.5], [1.0], False, False),
-        ([0.5], [1.0], True, True),
+        ([1.04], [1.0], 1.0, False, "passed"),
+        ([1.06], [1.0], 1.001, False, "failed"),
+        ([1.06], [1.0], 1.03, False, "inconclusive"),
+        ([1.0], [1.0], 1.2, False, "inconclusive"),
+        ([2.0], [1.0], 1.2, False, "failed"),
+        ([2.0], [1.0], math.nan, False, "inconclusive"),
+        ([1.1, 1.2, 1.3], [0.9, 1.1, 1.3], 0.95, False, "passed"),
+        ([1.03, 1.03, 1.03], [0.99, 1.0, 1.01], 0.99, False, "failed"),
+        ([0.5], [1.0], 1.0, False, "failed"),
+        ([0.5], [1.0], 1.0, True, "passed"),
     ],
 )
-def test_the_gap_is_judged_against_torchs_spread(fused, baseline, allow_better, passed):
+def test_the_gap_is_judged_against_the_control_and_torchs_spread(fused, baseline, control, allow_better, outcome):
     from fusednorm.train.fit import History
     from fusednorm.train.settings import Verdict
     from fusednorm.train.verdict import judge
 
-    runs = {
-        name: [History([1.0], [(1, loss, 0)]) for loss in losses]
-        for name, losses in (("fused", fused), ("torch", baseline))
-    }
-    assert judge(runs, None, Verdict(0.05, 2, 0.01, allow_better))["passed"] == passed
+    fused, baseline, (control,) = ([History([1.0], [(1, x, 0)]) for x in xs] for xs in (fused, baseline, [control]))
+    verdict = judge({"fused": fused, "torch": baseline}, control, None, Verdict(0.05, 2, 0.01, allow_better))
+    assert (verdict["outcome"], verdict["passed"]) == (outcome, outcome != "failed")
+
+
+WRONG_NORMS = {
+    "eps": (lambda norm: norm._replace(eps=0.1), "gradients"),
+    "momentum": (lambda norm: norm._replace(momentum=0.01), "gradients"),
+    "activation": (lambda norm: norm._replace(activation=type(norm.activation)("leaky_relu", 0.5)), "gradients"),
+    "statistics that stand still in float32": (lambda norm: norm._replace(momentum=0.0), "convergence"),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_NORMS)
+def test_a_wrong_norm_fails_with_one_seed(tmp_path, monkeypatch, fresh_plans, fault):
+    from fusednorm.kernels import cpu
+
+    (spoil, failing), right = WRONG_NORMS[fault], cpu.channels_forward
+
+    def wrong(norm, given, results):
+        return right(norm if "float32" in fault and given.x.dtype == torch.float64 else spoil(norm), given, results)
+
+    monkeypatch.setattr(cpu, "channels_forward", wrong)
+    steps = ["trainer.max_steps=40", "trainer.eval_every=40", "batch_size=32"]
+    results = train(tmp_path, *steps, "one_liners=[convert]", status=1)
+    assert failing in {check["name"] for check in results["verdict"]["checks"] if not check["passed"]}
+
+
+def test_a_built_in_model_has_hand_placed_fusions_on_request(cpu, tmp_path, capsys):
+    with on_kernels():
+        train(tmp_path, "one_liners=null", "norm=fused")
+    output = capsys.readouterr()
+    assert "hand-placed" in output.out and len(output.err.splitlines()) < 20 and "fused, seed 0: 0 of 6" in output.err
 
 
 def test_timing_takes_turns_and_leaves_out_warm_up(tmp_path, monkeypatch):
@@ -101,7 +141,7 @@ def test_timing_takes_turns_and_leaves_out_warm_up(tmp_path, monkeypatch):
     turns = []
 
     def step(self, batch):
-        turns.append("fusednorm" in type(self.model[1]).__module__.removeprefix("fusednorm.train"))
+        turns.append(self.norm == "fused")
         return 1000.0 if len(turns) <= 2 else 3.0
 
     monkeypatch.setattr(Stepper, "timed_step", step)
@@ -122,9 +162,12 @@ def test_two_processes_match_one_on_the_whole_batch(tmp_path):
     assert together["fused"]["val_loss"] == pytest.approx(alone["fused"]["val_loss"], abs=1e-4)
 
 
-def test_multirun(tmp_path):
-    assert call("train", "--multirun", *SHORT, "norm=fused,torch", f"hydra.sweep.dir={tmp_path}") == 0
-    assert [next(iter(json.loads((tmp_path / job / "results.json").read_text()))) for job in "01"] == ["fused", "torch"]
+def test_a_sweep_goes_on_after_a_refused_job_and_ends_in_a_table(tmp_path, capsys):
+    assert call("train", "--multirun", *SHORT, "model=mlp", "batch_size=4096,8", f"hydra.sweep.dir={tmp_path}") == 1
+    for text in capsys.readouterr().out, (tmp_path / "results.md").read_text(encoding="utf-8"):
+        headings, _, refused, done = ([cell.strip() for cell in line.split("|")] for line in text.splitlines()[-4:])
+        assert headings[1:4] == ["job", "batch_size", "loss, fused"] and (done[2], done[-2]) == ("8", "passed")
+        assert refused[2] == "4096" and "too small" in refused[-2]
 
 
 @pytest.mark.parametrize(
@@ -212,3 +255,7 @@ def test_installed_from_a_wheel_it_runs_from_any_folder(tmp_path):
         site / "bin" / "fusednorm-train", "experiment=gpt", "--cfg", "job", cwd=tmp_path, PYTHONPATH=str(site)
     )
     assert "name: gpt" in output.stdout
+
+
+def test_the_commands_can_be_imported_from_the_clones_root():
+    assert run_python("-c", "import fusednorm.train.settings as s; print(s.RATE)", cwd=ROOT).stdout == "0.005\n"
