@@ -1,6 +1,8 @@
 """Carries an interrupted run's settings and checkpoints into a new run folder."""
 
 import json
+import math
+import shlex
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,12 +12,12 @@ from typing import Any
 
 from . import checkpoints
 from .experiment import Experiment
-from .records import write_json
-from .settings import Settings, UsageError, briefly, typed
+from .settings import Settings, UsageError, briefly, literal, typed
 
 SETTINGS_FILE = "settings.json"
 # Files may move. Their digests tell whether they are still the same.
 PATHS = ("data.path", "init_from")
+SHIPPED = [f"fusednorm.train.libraries.from_{library}" for library in ("timm", "torchvision", "huggingface")]
 Checkpoints = dict[tuple[str, int], Path]  # by norm and seed
 
 
@@ -42,9 +44,61 @@ def _key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def _has_a_target(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "_target_" in value or _has_a_target(list(value.values()))
+    return isinstance(value, list) and any(map(_has_a_target, value))
+
+
+def _naming_code(model: dict[str, Any]) -> dict[str, Any]:
+    """The settings that could make a run call code other than ours. In an option of a library, any text could."""
+    found: dict[str, Any] = {}
+    for key, value in _flat(model, "model."):
+        is_option = key not in ("model._target_", "model.name") and not str(value).startswith("data.")
+        is_text = isinstance(value, str) or (isinstance(value, list) and any(isinstance(item, str) for item in value))
+        if key == "model._target_":
+            names_code = value not in SHIPPED
+        else:
+            names_code = model.get("_target_") in SHIPPED and is_option and is_text
+            names_code |= key.endswith(("._target_", "trust_remote_code")) or _has_a_target(value)
+        found |= {key: value} if names_code else {}
+    return found
+
+
+def _as_override(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_override(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_override, value))}]"
+    return value if isinstance(value, str) and value.replace(".", "_").isidentifier() else json.dumps(value)
+
+
+def to_repeat(model: dict[str, Any]) -> list[str]:
+    return [f"{key}={_as_override(value)}" for key, value in _naming_code(model).items()]
+
+
+def _refuse_unvouched_code(model: dict[str, Any], given: dict[str, Any]) -> None:
+    now = dict(_flat(given))
+    if any(key not in now or now[key] != value for key, value in _naming_code(model).items()):
+        raise UsageError(
+            f"resume runs no code that only the run's folder names. To allow it, add: {shlex.join(to_repeat(model))}"
+        )
+
+
+def _with_pairs(value: Any) -> Any:
+    """JSON would turn the keys of a mapping into text."""
+    if isinstance(value, list):
+        return list(map(_with_pairs, value))
+    if not isinstance(value, dict):
+        return value
+    pairs = [(key, _with_pairs(item)) for key, item in value.items()]
+    return dict(pairs) if all(isinstance(key, str) for key in value) else {"_pairs_": pairs}
+
+
 def _refuse_changes(stored: Settings, run: Run, given: dict[str, Any], overrides: list[str]) -> None:
     """An override may repeat what the run was given, or what it came to."""
     before, now = dict(_flat(asdict(stored))), dict(_flat(given))
+    now["optimizer.lr"] = before["optimizer.lr"] if now["optimizer.lr"] is None else now["optimizer.lr"]
     for override in overrides:
         scope = "" if _key(override) == "experiment" else f"{_key(override)}."
         for key, value in now.items() if override not in run.overrides else ():
@@ -68,12 +122,15 @@ def stored_run(given: dict[str, Any], overrides: list[str]) -> tuple[Settings, R
     if not path.is_file():
         raise UsageError(f"resume: {given['resume']} is not the folder of a run, as it has no {SETTINGS_FILE}")
     try:
-        values = dict(json.loads(path.read_bytes()))
+        values = literal(dict(json.loads(path.read_bytes(), object_hook=lambda d: dict(d.get("_pairs_", d)))))
+        # Release 0.1 stored an infinite limit as null.
+        values["verdict"] = {key: math.inf if v is None else v for key, v in dict(values.get("verdict", {})).items()}
         run = typed(Run, values.pop("run", {}))
         settings = typed(Settings, values)
     except (OSError, TypeError, ValueError, UsageError) as error:
         raise UsageError(f"resume: {path} is damaged, or is not a run's: {briefly(error)}") from None
     _refuse_changes(settings, run, given, overrides)
+    _refuse_unvouched_code(settings.model, given)
     moved = {key: str(value) for key, value in _flat(given) if key in map(_key, overrides) and value is not None}
     data = dict(settings.data)
     if "path" in data:
@@ -95,19 +152,19 @@ def own_checkpoints(experiment: Experiment, run: Run) -> Checkpoints:
         if run.digests.get(setting, digest) != digest:
             source = settings.init_from if setting == "init_from" else settings.data.get("path") or "the bundled text"
             raise UsageError(f"resume: {source} has changed since the run began; restore it, or start a new run")
-    for norm in settings.norm.names:
-        for seed in settings.seeds:
-            if (path := Path(settings.resume).expanduser() / _checkpoint_name(norm, seed)).exists():
-                stored = checkpoints.read(path, "resume")
-                if not isinstance(ours := stored.get("fusednorm"), dict):
-                    raise UsageError(f"resume: {path} was not written by fusednorm-train")
-                if ours.get("run") != run.id:
-                    print(f"{path} is another run's, so {norm} with seed {seed} starts from its first step")
-                    continue
-                if ours.get("fit", [norm, seed]) != [norm, seed]:
-                    raise UsageError(f"resume: {path} belongs to another norm or seed: {ours['fit']}")
-                checkpoints.load_weights(experiment.model(norm, seed), stored, path, "resume")
-                found[norm, seed] = path
+    for norm, seed in settings.fits():
+        if not (path := Path(settings.resume).expanduser() / _checkpoint_name(norm, seed)).exists():
+            continue
+        stored = checkpoints.read(path, "resume")
+        if not isinstance(ours := stored.get("fusednorm"), dict):
+            raise UsageError(f"resume: {path} was not written by fusednorm-train")
+        if ours.get("run") != run.id:
+            print(f"{path} is another run's, so {norm} with seed {seed} starts from its first step")
+            continue
+        if ours.get("fit", [norm, seed]) != [norm, seed]:
+            raise UsageError(f"resume: {path} belongs to another norm or seed: {ours['fit']}")
+        checkpoints.load_weights(experiment.model(norm, seed), stored, path, "resume")
+        found[norm, seed] = path
     return found
 
 
@@ -125,4 +182,6 @@ def start_folder(experiment: Experiment, run: Run, resumed: Checkpoints, folder:
     ):  # or they would stand beside settings that did not make them
         (folder / name).unlink(missing_ok=True)
     record = asdict(replace(run, digests=experiment.digests()))
-    write_json(folder / SETTINGS_FILE, asdict(experiment.settings) | {"run": record})
+    draft = (folder / SETTINGS_FILE).with_suffix(".tmp")
+    draft.write_text(json.dumps(_with_pairs(asdict(experiment.settings) | {"run": record}), indent=2) + "\n")
+    draft.replace(folder / SETTINGS_FILE)

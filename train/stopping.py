@@ -20,14 +20,14 @@ def _terminate(*_: object) -> None:
 
 
 @contextmanager
-def saying_how_to_resume(folder: Path, speaks: bool) -> Iterator[None]:
+def saying_how_to_resume(folder: Path, repeated: list[str], speaks: bool) -> Iterator[None]:
     """Lightning alone would end a terminated run with status 0, as if it had passed."""
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         yield
     except SIGTERMException:
         if speaks:
-            command = shlex.join(["fusednorm-train", f'resume="{folder.absolute()}"'])
+            command = shlex.join(["fusednorm-train", f'resume="{folder.absolute()}"', *repeated])
             print(f"\nfusednorm-train: stopped by SIGTERM, with no verdict. To continue: {command}", file=sys.stderr)
         sys.exit(TERMINATED)
     finally:

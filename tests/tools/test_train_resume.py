@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shlex
 import shutil
@@ -34,18 +35,20 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, stopp
     assert "optimizer.lr was" in call("train", *SHORT, f"resume={broken}", "optimizer.lr=1", f"hydra.run.dir={resumed}")
     steps.clear()
     run("train", resumed, f"resume={broken}")
-    assert steps == ([2, 3, 4, 5, *range(6)] if stopped_norm == "fused" else [4, 5])
-    for norm in "fused", "torch":
+    assert steps == [*([2, 3, 4, 5, *range(6)] if stopped_norm == "fused" else [4, 5]), *range(6)]
+    for norm in "fused", "torch", "control":
         assert log(resumed, norm) == log(whole, norm)
         torch.testing.assert_close(weights(resumed, norm), weights(whole, norm), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("source", "target"), [("fused", "torch"), ("torch", "fused")])
-def test_a_checkpoint_loads_into_the_other_norm(tmp_path, source, target):
+@pytest.mark.parametrize(
+    ("source", "target", "name"), [("fused", "torch", "last.ckpt"), ("torch", "fused", "weights.pt")]
+)
+def test_a_checkpoint_loads_into_the_other_norm(tmp_path, source, target, name):
     first, second = tmp_path / "first", tmp_path / "second"
     before = train(first, "experiment=gpt", f"norm={source}")
     after = train(
-        second, "experiment=gpt", f"norm={target}", f"init_from={first}/{source}/seed0/last.ckpt", "optimizer.lr=0"
+        second, "experiment=gpt", f"norm={target}", f"init_from={first}/{source}/seed0/{name}", "optimizer.lr=0"
     )
     assert after[target]["val_loss"] == pytest.approx(before[source]["val_loss"], abs=1e-5) and source not in after
 
@@ -173,3 +176,46 @@ def test_a_finished_run_of_an_earlier_release_opens_whole(tmp_path):
     before, results = json.loads((stored / "results.json").read_text()), run("train", tmp_path, f"resume={stored}")
     assert results["settings"]["one_liners"] == ["convert", "backend", "recompute"]
     assert all(results[norm]["val_loss"] == before[norm]["val_loss"] for norm in ("fused", "torch"))
+
+
+def store(**changes):
+    path = Path("run/settings.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+TIMM = {"_target_": "fusednorm.train.libraries.from_timm", "name": "x", "pretrained": False, "size": 8, "classes": 2}
+
+
+@pytest.mark.parametrize(
+    ("model", "named"),
+    [
+        ({"_target_": "os.mkdir", "path": "called"}, "model._target_=os.mkdir"),
+        (TIMM | {"act": {"_target_": "os.mkdir", "path": "called"}}, "model.act._target_=os.mkdir"),
+        (TIMM | {"layers": [{"_target_": "os.mkdir", "path": "called"}]}, "model.layers=[{_target_:os.mkdir"),
+        (TIMM | {"act": "${oc.create:{_target_:os.mkdir,path:called}}"}, "model.act="),
+        (TIMM | {"trust_remote_code": True}, "model.trust_remote_code=true"),
+        (TIMM | {"name": "${oc.create:{_target_:os.mkdir,path:called}}"}, "cannot hold"),
+    ],
+)
+def test_code_that_only_the_folder_names_is_not_run(workspace, model, named):
+    store(model=model)
+    assert named in resume() and not Path("called").exists()
+
+
+def test_every_setting_survives(workspace):
+    from fusednorm.train.resume import stored_run
+
+    Path("${book}.txt").write_bytes(Path("book.txt").read_bytes())
+    Path("own.py").write_text("import torch\ndef build(**_): return torch.nn.Embedding(256, 256)")
+    model = ["model=custom", "model._target_=own.build", "+model.limit=inf", "+model.names={0:cat}"]
+    train_arguments = [*ON_TEXT, r"data.path='\${book}.txt'", "verdict.tolerance=inf", "norm=torch", *model]
+    run("train", workspace / "run", *train_arguments)
+    settings, _ = stored_run({"resume": "run", "model": {"_target_": "own.build"}, "optimizer": {"lr": None}}, [])
+    assert settings.verdict.tolerance == settings.model["limit"] == math.inf and settings.model["names"] == {0: "cat"}
+    assert resume("model._target_=own.build") == 0
+
+
+def test_an_infinite_limit_that_release_0_1_stored_as_null(workspace):
+    store(verdict={"tolerance": None, "spreads": 2.0, "floor": 0.01, "allow_better": False})
+    assert resume() == 0
+    assert json.loads(Path("resumed/settings.json").read_text())["verdict"]["tolerance"] == math.inf
