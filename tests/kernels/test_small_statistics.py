@@ -69,7 +69,8 @@ def test_short_groups_save_no_statistics(cpu, dtype, shape, groups, arrange, act
             x,
             *affine(shape[1], dtype=dtype),
         )
-    assert fn.group_norm(x.requires_grad_(), groups).grad_fn.saved_tensors[-1].numel() == 0
+    y = fn.group_norm(x.requires_grad_(), groups)
+    assert y.grad_fn.saved_tensors[-1].numel() == 0
 
 
 def test_as_rows_it_may_be_written_to_recomputed_and_differentiated_twice(cpu, at_any_size):
@@ -90,8 +91,8 @@ def test_as_rows_it_may_be_written_to_recomputed_and_differentiated_twice(cpu, a
 def test_short_reductions(backend, name, keepdim, arrange, dims):
     x = arrange(randn(2, 3, 7, 5, offset=1e4))
     ours, theirs = (partial(getattr(library, name), dim=dims, keepdim=keepdim) for library in (fusednorm, torch))
-    node = assert_parity(ours, theirs, x)[0].grad_fn
-    assert node.name() == "FusedMomentsBackward"
+    with on_kernels("moments", "moments_backward"):
+        assert_parity(ours, theirs, x)
 
 
 def test_short_reductions_under_the_rest_of_autograd(cpu):
