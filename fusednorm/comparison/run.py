@@ -23,7 +23,12 @@ from fusednorm.progress import with_progress
 SECONDS_OF_TIMING, FEWEST_ROUNDS, MOST_ROUNDS = 20.0, 9, 100
 SMALL_WEIGHTS = 2**25  # bytes, up to which the float64 check is made unasked
 # Those of transformers, diffusers and timm.
-_CHECKPOINTING_SWITCHES = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "set_grad_checkpointing")
+_CHECKPOINTING_SWITCHES = (
+    "activation_checkpointing_enable",
+    "gradient_checkpointing_enable",
+    "enable_gradient_checkpointing",
+    "set_grad_checkpointing",
+)
 _compilations = count()
 
 

@@ -14,7 +14,9 @@ from torch import Tensor
 from fusednorm import compat
 from fusednorm.kernels.layout import has_strides
 
-COLUMNS = 251  # of a checksum. Their number is prime, so values that only swap places change it too.
+# A checksum has a sum for each column of each block, so values that only swap places change it too. Few columns let
+# it read at the speed of memory.
+MOST_BLOCKS, FEWEST_WORDS, COLUMNS = 32, 2**14, 17
 _DIFFERS = (
     "a tensor that fusednorm rebuilt for backward differs from the one that forward used. It, or a norm's input, was "
     "probably changed through .data or under no_grad. Change it out of place, exclude its norm, or do without "
@@ -43,8 +45,10 @@ def check_version(tensor: Tensor, version: int, description: str) -> None:
 def _checksum(storage: torch.UntypedStorage) -> Tensor:
     word = next(dtype for dtype in (torch.int64, torch.int32, torch.int16) if storage.nbytes() % dtype.itemsize == 0)
     words = torch.empty(0, dtype=word, device=storage.device).set_(storage)
-    whole = (len(words) - 1) // COLUMNS * COLUMNS
-    return torch.cat([words[:whole].view(-1, COLUMNS).sum(0, dtype=word), words[whole:]])
+    blocks = min(MOST_BLOCKS, 2 + len(words) // FEWEST_WORDS // 2 * 2)
+    rows = len(words) // (blocks * COLUMNS)
+    whole, rest = words.tensor_split([blocks * rows * COLUMNS])
+    return torch.cat([whole.view(blocks, rows, COLUMNS).sum(1, dtype=word).view(-1), rest])
 
 
 def _require_equal(got: Tensor, want: Tensor) -> None:
