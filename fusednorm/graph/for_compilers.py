@@ -12,6 +12,7 @@ from fusednorm.graph import effects
 from fusednorm.graph.calls import fused_frozen, fused_rows
 from fusednorm.graph.from_fx import Reading, fake_of
 from fusednorm.graph.grow import find_norms
+from fusednorm.graph.match import Match
 from fusednorm.graph.splice import splice
 from fusednorm.ops import dispatch
 from fusednorm.ops.traced import fused_norm
@@ -27,6 +28,11 @@ def _version() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 
 
+def _is_a_factor(match: Match) -> bool:
+    """Inductor rebuilds its own norm's result for a product, as in squeeze-excite, so ours must not be saved either."""
+    return not match.dims and any(user.name == "mul" for user in match.last.users)
+
+
 def _rewrite(module: fx.GraphModule) -> None:
     if not any(map(effects.reshapes_in_place, module.graph.nodes)):
         reading = Reading(module.graph, compat.in_marked_modules(compat.EXCLUDED))
@@ -37,7 +43,7 @@ def _rewrite(module: fx.GraphModule) -> None:
             if match.core.function is fused_norm or compat.in_converted_modules(reading.origins[match.core])
         ]
         is_recomputed = compat.in_marked_modules(compat.RECOMPUTES)
-        recomputed = [is_recomputed(reading.origins[match.core]) for match in matches]
+        recomputed = [is_recomputed(reading.origins[match.core]) or _is_a_factor(match) for match in matches]
         for call, recompute in zip(splice(module.graph, reading, matches), recomputed, strict=True):
             call.update_kwarg("recompute", recompute)
     for node in module.graph.nodes:

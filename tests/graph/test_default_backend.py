@@ -125,3 +125,12 @@ print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
         run_python("-c", program, way, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)) for way in ("keep", "keep", "recompute")
     )
     assert [int(run.stdout) for run in runs] == [0, 1, 0]
+
+
+def test_a_squeeze_excite_holds_no_more_than_unconverted(cpu):
+    def excited(y):
+        return (y := nn.functional.silu(y)) * y.mean((2, 3), keepdim=True).sigmoid()
+
+    models = Net(nn.BatchNorm2d(8), excited), fusednorm.convert(Net(nn.BatchNorm2d(8), excited))
+    theirs, ours = (held(torch.compile(model, backend=PARTITIONING)) for model in models)
+    assert ours <= theirs
