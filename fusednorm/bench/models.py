@@ -21,7 +21,7 @@ from .public_models import MODELS, PublicModel
 from .settings import SETUPS, Settings
 from .timing import SPEEDUP, interleave, mean_speedup, speedup_of
 
-OURS = ("convert", "fused", "recompute", "compile_convert", "compile_recompute")
+OURS = ("convert", "fused", "recompute", "compile_convert", "compile_recompute", "compile_convert_no_layout")
 # Each setup is also held against the one that it adds to.
 BASELINES = {"recompute": "convert"} | {setup: "compile" for setup in SETUPS if setup.startswith("compile_")}
 MEMORY_BUDGET = 0.99  # any value under 1 makes the partitioner recompute pointwise operators
@@ -50,8 +50,10 @@ class Training:
         self.call: Callable[..., Any] = model
         if setup == "fused":
             self.call = torch.compile(model, backend="fusednorm")
+        elif setup == "compile_budget":  # no guard holds the budget, so its graph must belong to other code
+            self.call = torch.compile(lambda *arguments: model(*arguments))
         elif setup.startswith("compile"):
-            self.call = torch.compile(model, options={"layout_optimization": setup != "compile_no_layout"})
+            self.call = torch.compile(model, options={"layout_optimization": not setup.endswith("no_layout")})
         budget = partial(compat.activation_memory_budget, MEMORY_BUDGET)
         self.around_forward = budget if setup == "compile_budget" else nullcontext
         self.optimizer = torch.optim.SGD(model.parameters(), RATE, fused=True)
@@ -139,7 +141,7 @@ def _summarize(page: Page, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
                     pairs[setup, peer][row["model"]] = (times[peer], times[setup])
     summary = []
     if pairs:
-        page.table("setup".ljust(17), "over   ", "model".ljust(15), SPEEDUP)
+        page.table("setup".ljust(25), "over   ", "model".ljust(15), SPEEDUP)
     for (setup, peer), by_model in pairs.items():
         ratios = {} if peer == "torch" else {model: speedup_of(*pair) for model, pair in by_model.items()}
         for model, ratio in (ratios | {"geometric mean": mean_speedup(list(by_model.values()))}).items():
@@ -157,7 +159,7 @@ def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
         "Memory is what the step allocates: held after forward, and at its peak."
     )
     memories = (f"{kind}, MiB".ljust(12) for kind in ("held", "peak"))
-    page.table("model".ljust(15), "setup".ljust(17), "step, ms", SPEEDUP, *memories, "loss gap", "first step, s")
+    page.table("model".ljust(15), "setup".ljust(25), "step, ms", SPEEDUP, *memories, "loss gap", "first step, s")
     for name in settings.models:
         public = MODELS[name]
         size = settings.batch_size or (public.gpu_batch if results["on_gpu"] else public.cpu_batch)

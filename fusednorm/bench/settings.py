@@ -18,6 +18,7 @@ CONTENDERS = ("fused", "torch", "compile", "liger")
 SETUPS = (
     *("torch", "convert", "recompute", "fused", "checkpointing"),
     *("compile", "compile_convert", "compile_recompute", "compile_budget", "compile_no_layout"),
+    "compile_convert_no_layout",
 )
 
 
