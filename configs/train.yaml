@@ -9,7 +9,7 @@ defaults:
 seeds: [0]            # one training for each; with two or more, the verdict uses torch's own spread
 batch_size: 128       # for each process
 channels_last: false  # true lays out images and convolutions as NHWC
-compile: false        # true runs both sides under torch.compile's default back end
+compile: false        # true runs both sides under plain torch.compile
 one_liners: [convert, recompute] # for the fused side; add backend to fuse. null gives a built-in model hand-placed fusions
 resume: null          # the folder of an interrupted run
 init_from: null       # a checkpoint, of either norm, to take the weights from

@@ -162,7 +162,7 @@ class Settings:
         if not {"convert", "backend"} & set(self.one_liners):
             raise UsageError("one_liners must have convert or backend, or no norm would be fusednorm's")
         if self.compile and "backend" in self.one_liners:
-            raise UsageError("compile=true uses the default back end, so one_liners cannot have backend")
+            raise UsageError("compile=true uses Inductor, so one_liners cannot have backend")
 
     def chosen_one_liners(self) -> list[str]:
         """None of them for a built-in model with its hand-placed fusions."""

@@ -109,7 +109,7 @@ def compare(
 ) -> Comparison:
     """Measure what fusednorm would do for `model(*inputs, **keywords)`, on one copy of the model's weights.
 
-    It compares torch with `convert`, with recomputing, with the fusing back end, and with activation checkpointing
+    It compares torch with `convert`, with recomputing, with the fusing compiler, and with activation checkpointing
     if the model offers that. For each it gives the error of outputs and gradients, the time of a step and its peak
     memory. Printed, the result is a table that ends in a recommendation.
 
@@ -134,5 +134,5 @@ def compare(
     device = others.pop() if others else torch.device("cpu")
     # Traced, NumPy's random numbers would come from torch's generator instead.
     with warnings.catch_warnings(), forked_randomness(device), compat.dynamo_settings({"trace_numpy": False}):
-        warnings.filterwarnings("ignore", "(the )?fusednorm.*(converted nothing|found no norm|revert kept)")
+        warnings.filterwarnings("ignore", "fusednorm.*(converted nothing|found no norm|revert kept)")
         return _measure(_trials(model, arguments, device, with_compile), with_float64)

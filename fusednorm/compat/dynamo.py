@@ -116,7 +116,7 @@ def in_converted_modules(node: fx.Node) -> bool:
 
 
 def before_the_backend(rewrite: Callable[[fx.GraphModule], None], unless: str) -> None:
-    """Has the graph that Dynamo is tracing rewritten once it is whole, unless its back end is in that package."""
+    """Has the graph that Dynamo is tracing rewritten once it is whole, unless its compiler is in that package."""
     with suppress(AttributeError, Gone):
         output = _output_graph()
         backend = inspect.unwrap(getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn))

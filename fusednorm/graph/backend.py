@@ -27,7 +27,7 @@ from fusednorm.ops.traced import fused_norm
 from fusednorm.recompute.dropping import recomputing
 
 _NOTHING_FOUND = (
-    "the fusednorm back end found no norm to fuse. Set the 'fusednorm' logger to INFO to see what it refused. "
+    "fusednorm's compiler found no norm to fuse. Set the 'fusednorm' logger to INFO to see what it refused. "
     "Dynamo skips some code, such as Hugging Face's checkpointed layers; fusednorm.convert(model) reaches that."
 )
 # For each call of torch.compile, how many norms all its graphs have had so far.
@@ -120,7 +120,7 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
 
 
 def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
-    """It takes `mode` and `options` as torch's other back ends do, and has no use for them."""
+    """It takes `mode` and `options` as torch's compilers do, and has no use for them."""
     fused, left, recomputes = Counter[str](), Counter[str](), False
     with suppress(compat.Gone):  # which has warned, before anything was changed
         regions = [region for region in module.modules() if isinstance(region, fx.GraphModule)]

@@ -1,4 +1,4 @@
-"""Fuses a converted model's norms in Dynamo's graph, before another back end, such as Inductor, gets it."""
+"""Fuses a converted model's norms in Dynamo's graph, before another compiler, such as Inductor, gets it."""
 
 import hashlib
 from contextlib import suppress
@@ -36,7 +36,7 @@ def _is_a_factor(match: Match) -> bool:
 def _rewrite(module: fx.GraphModule) -> None:
     if not any(map(effects.reshapes_in_place, module.graph.nodes)):
         reading = Reading(module.graph, compat.in_marked_modules(compat.EXCLUDED))
-        # The user did not ask for this back end, so a norm that was never converted stays torch's.
+        # The user did not ask for the fusing compiler, so a norm that was never converted stays torch's.
         matches = [
             match
             for match in find_norms(reading.calls, {})

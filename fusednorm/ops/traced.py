@@ -1,6 +1,6 @@
 """A norm is one node in Dynamo's graph.
 
-So the fusing back end can read it, and Dynamo guards none of the planning. Other back ends trace into the node, and
+So the fusing compiler can read it, and Dynamo guards none of the planning. Inductor and others trace into the node, and
 get the custom op or the inlined maths.
 """
 
@@ -42,7 +42,7 @@ def fused_norm(options: tuple[Any, ...], *operands: Any, **for_a_compiler: Any) 
 
 @compat.constant_under_compile
 def ask_for_fusion() -> bool:
-    """Whatever back end is to get Dynamo's graph, it gets it with the norms fused. The user's line stays as it is."""
+    """Whichever compiler is to get Dynamo's graph, it gets it with the norms fused. The user's line stays as it is."""
     from fusednorm.graph.for_compilers import fuse_converted  # it reads graphs of the calls that are defined here
 
     if not compat.is_exporting():
