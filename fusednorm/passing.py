@@ -8,12 +8,22 @@ from abc import ABCMeta
 from typing import Any
 
 
+class _Ancestry(tuple[type, ...]):
+    def index(self, kind: Any, *bounds: Any) -> int:
+        """Dynamo resolves `super()` with this, and must not find the converted class in place of the original."""
+        return [*map(id, self)].index(id(kind), *bounds)
+
+
 class Passing(ABCMeta):
     """It derives from ABCMeta only so that a user's class may derive from a module and from `ABC`."""
 
     # ABCMeta's own keep a cache, in which equal classes would share an answer.
     __instancecheck__ = type.__instancecheck__
     __subclasscheck__ = type.__subclasscheck__
+
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
+        return _Ancestry(vars(type)["__mro__"].__get__(cls))
 
     def __eq__(cls, other: object) -> bool:
         return _passes_for(cls) is _passes_for(other)

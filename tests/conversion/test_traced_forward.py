@@ -329,3 +329,16 @@ def test_two_graphs_serve_every_length_and_every_layer(cpu, monkeypatch):
         with on_kernels(), torch.no_grad():
             model(randn(2, length, 8))
     assert len(graphs) == 2, "one for the first length, and one for any"
+
+
+@pytest.mark.parametrize("backend", [None, "fusednorm", "aot_eager"])
+def test_a_subclass_of_torchs_norm_that_calls_super(cpu, backend):
+    class ChannelNorm(torch.nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+    plain, x = ChannelNorm(8), randn(2, 8, 8)
+    fused = converted(plain)
+    with on_kernels("rows_forward"):
+        y = (torch.compile(lambda x: fused(x), backend=backend, fullgraph=True) if backend else fused)(x)
+    assert_near(y, plain(x), 1e-5)
