@@ -103,13 +103,12 @@ def test_a_rebuilt_output_and_a_second_run_keep_the_bits(launches_each_way, layo
     shape, arrange = LAYOUTS[layout]
     leaves = [t.requires_grad_() for t in (arrange(randn(*shape, offset=5)), *affine(shape[1]))]
 
-    def step():
-        y = fn.batch_norm(leaves[0], None, None, *leaves[1:], True, activation="silu")
-        return torch.autograd.grad(y.sin().sum(), leaves)
+    def loss():
+        return fn.batch_norm(leaves[0], None, None, *leaves[1:], True, activation="silu").sin().sum()
 
-    with fusednorm.recompute_norms(), helpers.primitive_calls() as calls:
-        rebuilt = step()
-    assert calls.count("channels_forward") == 2 and all(map(torch.equal, rebuilt, step()))
+    with helpers.primitive_calls() as calls:
+        rebuilt = torch.autograd.grad(fusednorm.recompute_norms()(loss)(), leaves)
+    assert calls.count("channels_forward") == 2 and all(map(torch.equal, rebuilt, torch.autograd.grad(loss(), leaves)))
 
 
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
