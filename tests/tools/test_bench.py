@@ -136,17 +136,17 @@ def small_model(monkeypatch):
 def test_whole_steps_train_alike_and_are_measured(cpu, tmp_path, small_model):
     with on_kernels("rows_backward"):
         results = run("bench", tmp_path, *small_model, "setups=[torch,convert,fused,recompute,checkpointing]")
-    plain, _, fused, recomputing, checkpointing = setups = list(results["rows"][0]["setups"].values())
+    plain, _, recomputing, fused, checkpointing = setups = list(results["rows"][0]["setups"].values())
     assert all(entry["losses"] == pytest.approx(plain["losses"], rel=1e-5) for entry in setups)
     saved = pytest.approx(2 * 256 * 64 * 4, rel=0.1)  # one tensor in each block
     assert plain["held_bytes"] - fused["held_bytes"] == saved == fused["held_bytes"] - recomputing["held_bytes"]
     assert checkpointing["held_bytes"] < recomputing["held_bytes"]
-    assert ("recompute", "fused", "small") in [(row["setup"], row["peer"], row["model"]) for row in results["summary"]]
+    assert ("recompute", "convert", "small") in [(row["setup"], row["peer"], row["model"]) for row in results["summary"]]
     assert "geometric mean" in (tmp_path / "results.md").read_text(encoding="utf-8")
 
 
 def test_a_setup_that_trains_to_other_losses_fails(tmp_path, small_model, monkeypatch):
-    monkeypatch.setattr("fusednorm.convert", lambda model: model[-1].weight.data.mul_(30))
+    monkeypatch.setattr("fusednorm.convert", lambda model, **_: model[-1].weight.data.mul_(30))
     (row,) = run("bench", tmp_path, *small_model, "setups=[torch,convert]", status=1)["rows"]
     assert "losses differ" in row["setups"]["convert"]["failure"]
 
