@@ -118,7 +118,7 @@ def show_and_save(results: dict[str, Any], folder: Path) -> None:
     cells = {label: [cell(results[norm]) for norm in norms] for label, cell in rows.items()}
     if _is_equally_fast(results):  # two figures would suggest a difference
         cells |= {
-            label: ["alike" if norm == "fused" else rows[label](results[norm]) for norm in norms] for label in timed
+            label: ["unclear" if norm == "fused" else rows[label](results[norm]) for norm in norms] for label in timed
         }
     if CONTROL in results:
         own = [f"{results[CONTROL]['val_loss']:.4f}", f"{results[CONTROL]['val_accuracy']:.2%}", *"-" * len(rows)]

@@ -101,7 +101,7 @@ class Comparison:
         return [
             name,
             *errors,
-            f"{1000 * median(row.seconds):,.2f}" if is_clear else "alike",
+            f"{1000 * median(row.seconds):,.2f}" if is_clear else "unclear",
             f"{row.peak_bytes / 2**20:,.1f}",
             gain,
         ]

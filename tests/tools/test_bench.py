@@ -141,7 +141,8 @@ def test_whole_steps_train_alike_and_are_measured(cpu, tmp_path, small_model):
     saved = pytest.approx(2 * 256 * 64 * 4, rel=0.1)  # one tensor in each block
     assert plain["held_bytes"] - fused["held_bytes"] == saved == fused["held_bytes"] - recomputing["held_bytes"]
     assert checkpointing["held_bytes"] < recomputing["held_bytes"]
-    assert ("recompute", "convert", "small") in [(row["setup"], row["peer"], row["model"]) for row in results["summary"]]
+    pairs = [(row["setup"], row["peer"], row["model"]) for row in results["summary"]]
+    assert ("recompute", "convert", "small") in pairs
     assert "geometric mean" in (tmp_path / "results.md").read_text(encoding="utf-8")
 
 

@@ -24,7 +24,7 @@ def test_a_run_trains_both_norms_alike_and_reports(cpu, tmp_path, capsys, experi
     for text in output, (tmp_path / "results.md").read_text(encoding="utf-8"):
         assert (
             "recompute=True" in text
-            and "alike" in text
+            and "unclear" in text
             and "no clear difference (too few rounds)" in text
             and "validation loss" in text
         )
