@@ -46,13 +46,19 @@ KERNEL_TESTS = (
 # `make test` leaves out these files, but for the tests named after them, which keep their layer checked.
 SLOW_FILES = {
     "bench": ["test_any_shape_goes_to_each_op_that_can_take_it"],
+    "compare": ["test_it_measures_the_contenders_and_leaves_everything_as_it_was"],
+    "default_backend": ["test_recomputing_holds_one_activation_less"],
     "distributed": [],
+    "inductor": ["test_the_inlined_maths_gives_the_values_and_the_layout_of_the_kernels"],
+    "kernel_cache": ["test_a_cold_compile_is_cached"],
     "load": [],
     "real_models": ["test_language_models"],
     "torch_stack": ["test_opcheck_on_every_op_as_it_is_really_called"],
     "train": ["test_a_run_trains_both_norms_alike_and_reports"],
     "train_any_model": [],
+    "train_data": ["test_a_file_as_people_save_it_gives_its_pixels"],
     "train_resume": ["test_a_finished_run_of_an_earlier_release_opens_whole"],
+    "trainers": [],
     "triton_builds": [],
     "tuning": ["test_a_damaged_or_foreign_file_is_ignored_with_one_warning"],
 }
