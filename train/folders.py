@@ -28,7 +28,7 @@ def _is_visible(name: str) -> bool:
 
 
 def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and _is_visible(path.name)
+    return path.suffix.lower() in SUFFIXES
 
 
 def _folders_in(folder: Path) -> list[Path]:

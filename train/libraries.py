@@ -26,8 +26,8 @@ def instantiated(config: dict[str, Any], data: Data) -> nn.Module:
         "data.classes": data.classes,
         "data.channels": len(data.train[0][0]),
         "data.is_text": data.is_text,
+        "data.white": data.white,
     }
-    facts["data.white"] = data.white
     filled = {key: facts.get(value, value) if isinstance(value, str) else value for key, value in config.items()}
     if literal(filled) != filled:  # Hydra would evaluate it, however it was escaped
         raise UsageError("model: a value cannot hold the text ${")

@@ -46,8 +46,13 @@ def backend_label(backend: str, on_gpu: bool) -> str:
     return "triton (interpreted)" if backend == "triton" and not on_gpu else backend
 
 
-def write_json(path: Path, results: dict[str, Any]) -> None:
-    """Write whole or not at all, with null for NaN and infinity, which JSON lacks."""
+def write_exactly(path: Path, values: dict[str, Any]) -> None:
+    """Write whole or not at all. NaN and infinity are kept, in a form that Python reads back."""
     draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(json.loads(json.dumps(results), parse_constant=lambda _: None), indent=2) + "\n")
+    draft.write_text(json.dumps(values, indent=2) + "\n")
     draft.replace(path)
+
+
+def write_json(path: Path, results: dict[str, Any]) -> None:
+    """Write null for NaN and infinity, which JSON lacks."""
+    write_exactly(path, json.loads(json.dumps(results), parse_constant=lambda _: None))

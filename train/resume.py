@@ -12,6 +12,7 @@ from typing import Any
 
 from . import checkpoints
 from .experiment import Experiment
+from .records import write_exactly
 from .settings import Settings, UsageError, briefly, literal, typed
 
 SETTINGS_FILE = "settings.json"
@@ -182,6 +183,4 @@ def start_folder(experiment: Experiment, run: Run, resumed: Checkpoints, folder:
     ):  # or they would stand beside settings that did not make them
         (folder / name).unlink(missing_ok=True)
     record = asdict(replace(run, digests=experiment.digests()))
-    draft = (folder / SETTINGS_FILE).with_suffix(".tmp")
-    draft.write_text(json.dumps(_with_pairs(asdict(experiment.settings) | {"run": record}), indent=2) + "\n")
-    draft.replace(folder / SETTINGS_FILE)
+    write_exactly(folder / SETTINGS_FILE, _with_pairs(asdict(experiment.settings) | {"run": record}))

@@ -44,10 +44,13 @@ def _compiled(model: nn.Module, backend: str) -> Callable[..., Any]:
 
 def _checkpointed(model: nn.Module) -> nn.Module | None:
     switch = next((getattr(model, name) for name in _CHECKPOINTING_SWITCHES if hasattr(model, name)), None)
+    if switch is None:
+        return None
     try:
-        return switch and (switch(), model)[1]
+        switch()
     except (AssertionError, ValueError):  # which is how those libraries say that a model does not offer it
         return None
+    return model
 
 
 def _trials(model: nn.Module, arguments: Arguments, device: torch.device, with_compile: bool) -> dict[str, Trial]:
