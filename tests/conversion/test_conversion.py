@@ -276,6 +276,15 @@ def test_a_model_pickled_by_an_earlier_release_still_runs(cpu, file, norms):
     assert fusednorm.explain(model).endswith(f"{norms} of {norms} fused")
 
 
+def test_a_recomputing_model_pickled_by_release_0_2_still_recomputes(cpu):
+    model, x, want = torch.load(Path(__file__).parents[1] / "stored" / "model_0_2_recomputing.pt", weights_only=False)
+    loss = model(x).square().sum()
+    with primitive_calls() as calls:
+        assert_near(torch.autograd.grad(loss, model[3].weight)[0], want, 1e-5)
+    assert [name for name in calls if not name.endswith("backward")]
+    assert b"fusednorm" not in pickle.dumps(fusednorm.revert(model))
+
+
 def test_swa_update_bn(cpu):
     plain, fused = small_model(), fusednorm.convert(small_model())
     for model in plain, fused:

@@ -171,10 +171,14 @@ def test_a_run_interrupted_under_release_0_1_resumes(tmp_path):
     assert json.loads((tmp_path / "settings.json").read_text())["model"]["width"] == 2
 
 
-def test_a_finished_run_of_an_earlier_release_opens_whole(tmp_path):
-    stored = Path(__file__).parents[1] / "stored" / "run_with_one_liners"
+@pytest.mark.parametrize(
+    ("folder", "one_liners"),
+    [("run_with_one_liners", ["convert", "backend", "recompute"]), ("run_0_2", ["convert", "recompute"])],
+)
+def test_a_finished_run_of_an_earlier_release_opens_whole(tmp_path, folder, one_liners):
+    stored = Path(__file__).parents[1] / "stored" / folder
     before, results = json.loads((stored / "results.json").read_text()), run("train", tmp_path, f"resume={stored}")
-    assert results["settings"]["one_liners"] == ["convert", "backend", "recompute"]
+    assert results["settings"]["one_liners"] == one_liners
     assert all(results[norm]["val_loss"] == before[norm]["val_loss"] for norm in ("fused", "torch"))
 
 
