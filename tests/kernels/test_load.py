@@ -203,3 +203,16 @@ def test_without_openmp_kernels_run_serially_and_say_so(cpu, threads, monkeypatc
         for _ in range(2):
             assert_near(fusednorm.var(x, 1), x.double().var(1))
     assert len(caught) == 1
+
+
+def test_every_thread_treats_denormals_as_the_caller_does(cpu, threads):
+    threads(2)
+    x, weight = randn(8192, 64).exp(), torch.full((64,), 2e-38)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush denormals")
+    try:
+        flushed = fusednorm.functional.layer_norm(x, (64,), weight)
+    finally:
+        torch.set_flush_denormal(False)
+    denormal = fusednorm.functional.layer_norm(x, (64,), weight).abs() < torch.finfo(torch.float32).tiny
+    assert denormal[-1].any() and not flushed[denormal].any() and x.mul(1e-40)[-1].all()

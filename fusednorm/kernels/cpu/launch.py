@@ -33,7 +33,7 @@ _data_ptr = Tensor.data_ptr
 _OPENMP = ctypes.CDLL(torch._C.__file__)
 _TEAM_CALLS = [
     ctypes.cast(getattr(_OPENMP, name, 0), ctypes.c_void_p).value or 0
-    for name in ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
+    for name in ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier", "fegetenv", "fesetenv")
 ]
 _parallel = getattr(_OPENMP, "GOMP_parallel", None)  # None where torch has no GNU-style OpenMP
 if _parallel is not None:
@@ -122,9 +122,11 @@ class Pipeline:
             if _parallel is None or forks.is_child:
                 _warn_of_one_thread()
                 return serially(*tensors)
-            claims = (ctypes.c_int64 * (threads * team.CLAIMS_PER_THREAD))()
+            shared = (ctypes.c_int64 * (team.ENVIRONMENT_WORDS + threads * team.CLAIMS_PER_THREAD))()
+            _OPENMP.fegetenv(shared)
+            claims = ctypes.addressof(shared) + 8 * team.ENVIRONMENT_WORDS
             shared_slabs = slabs if slabs >= FEWEST_SLABS * threads else 0
-            job = pack(ctypes.addressof(claims), shared_slabs, stages, *map(_data_ptr, present(tensors)), numbers)
+            job = pack(claims, shared_slabs, stages, *map(_data_ptr, present(tensors)), numbers)
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
             _parallel(address, job, threads, 0)
 

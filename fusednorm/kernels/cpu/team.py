@@ -9,15 +9,19 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from fusednorm.kernels.cpu.helpers import inlined
 from fusednorm.kernels.cpu.vector import I32, Lowering, primitive
 
 # TOGETHER is how many leading stages run slab by slab. CLAIMS is null in a job for one thread.
-CLAIMS, SLABS, THREAD_NUMBER, TEAM_SIZE, BARRIER, TOGETHER, STAGES, KERNELS = range(8)
+CLAIMS, SLABS, THREAD_NUMBER, TEAM_SIZE, BARRIER, GET_ENVIRONMENT, SET_ENVIRONMENT, TOGETHER, STAGES, KERNELS = range(
+    10
+)
 # A thread that ends its own chunks takes its neighbours', so a core that is slow or shared holds up no other.
 CHUNKS, NEIGHBOURS = 16, 3
 CLAIMS_PER_THREAD = 8  # a counter for each stage; threads' counters are a cache line apart
+ENVIRONMENT_WORDS = 8  # room for C's `fenv_t`. The caller's lies just before the counters
 
 
 @primitive
@@ -26,6 +30,25 @@ def _ask(typing: Any, address: Any) -> Lowering:
         return builder.call(builder.inttoptr(args[0], ir.FunctionType(I32, []).as_pointer()), [])
 
     return types.int32(address), emit
+
+
+@primitive
+def _tell(typing: Any, address: Any, argument: Any) -> Lowering:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(builder.inttoptr(args[0], ir.FunctionType(I32, [args[1].type]).as_pointer()), [args[1]])
+
+    return types.int32(address, types.int64), emit
+
+
+@primitive
+def _new_environment(typing: Any) -> Lowering:
+    """The address of room on the stack."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        return builder.ptrtoint(cgutils.alloca_once(builder, word, ENVIRONMENT_WORDS), word)
+
+    return types.int64(), emit
 
 
 @primitive
@@ -78,6 +101,11 @@ def _run_chunks(job: Any, stage: int, together: int, count: int, owner: int, thr
 
 def work(job: Any) -> None:
     thread, threads = (_ask(job[THREAD_NUMBER]), _ask(job[TEAM_SIZE])) if job[CLAIMS] else (0, 1)
+    own_environment = _new_environment()
+    if thread:
+        # `set_flush_denormal` reaches only its own thread, and a chunk's bits must not depend on who takes it.
+        _tell(job[GET_ENVIRONMENT], own_environment)
+        _tell(job[SET_ENVIRONMENT], job[CLAIMS] - 8 * ENVIRONMENT_WORDS)
     stage = 0
     while stage < job[STAGES]:
         together = job[TOGETHER] if stage == 0 and job[SLABS] else 1
@@ -90,3 +118,5 @@ def work(job: Any) -> None:
             for neighbour in range(min(threads, 1 + NEIGHBOURS)):
                 _run_chunks(job, stage, together, count, (thread + neighbour) % threads, threads)
         stage += together
+    if thread:
+        _tell(job[SET_ENVIRONMENT], own_environment)
