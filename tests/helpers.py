@@ -33,6 +33,8 @@ PRIMITIVES = [
     "channels_backward",
     "channel_sums",
     "channel_dx",
+    "checksum",
+    "channels_rebuild",
 ]
 # Launch rules that give any small BatchNorm one, two or three launches each way.
 ARRANGEMENTS = {"owned": {}, "paired": {"owned_longest": 0}, "streamed": {"owned_longest": 0, "paired_largest": 0}}
@@ -52,7 +54,7 @@ def watch_primitives(name):
             def watched(*tensors):
                 for calls in _watchers:
                     calls.append(primitive)
-                launch(*tensors)
+                return launch(*tensors)
 
             return watched
 

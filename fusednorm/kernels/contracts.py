@@ -10,6 +10,11 @@ that is None is not wanted.
 A Welford state is five planes, [5, n]: count, hi, lo, m2, scale. The mean is hi + lo, and m2 is the sum of
 squared deviations from it, each first multiplied by `scale`. `hi` is always finite, so `lo` carries an infinite
 or NaN mean.
+
+A checksum is a sum, modulo 2**32, of one term for each value of a dense tensor. The term mixes the value's bits with
+its place in memory, one to one, so any single change shows, and so do values that swap places. All NaNs count as one
+value and so do both zeros, since their bits depend on the code that made them. A launch returns the checksum as an
+int64 tensor of parts that add up to it.
 """
 
 import math
@@ -38,8 +43,11 @@ SATURATED = 100.0  # past this, the slope of every activation is constant
 # These are fields of the records below.
 LIKE_THE_INPUT = {"x", "residual", "gate", "y", "total", "dy", "dtotal", "dx", "dresidual", "dgate"}
 SIZED_BY_THE_INPUT = LIKE_THE_INPUT | {"stats"}
+# These are odd, and have bits that look random: 2**32 over the golden ratio squared, and a prime.
+CHECKSUM_STEP, CHECKSUM_MIXER = 0x61C88647, 0x27D4EB2F
 
 Launch = Callable[..., None]
+ChecksumLaunch = Callable[..., Tensor]
 
 
 class Activation(NamedTuple):
@@ -189,6 +197,14 @@ class ChannelResults(NamedTuple):
     stats: Tensor
 
 
+class RebuildOperands(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    stats: Tensor
+
+
 class ChannelBackwardOperands(NamedTuple):
     x: Tensor
     # This and the bias are needed only behind an activation. Behind a ReLU it is the result, which has the same signs.
@@ -245,3 +261,11 @@ class Backend(Protocol):
 
     def channel_dx(self, norm: ChannelNorm, given: ChannelBackwardOperands, sums: Tensor, dx: Tensor) -> Launch:
         """The second half."""
+
+    def checksum(self, x: Tensor) -> ChecksumLaunch: ...
+
+    def channels_rebuild(self, norm: ChannelNorm, stepwise: bool, given: RebuildOperands, y: Tensor) -> ChecksumLaunch:
+        """Writes y from statistics that are known, and returns its checksum.
+
+        If `stepwise`, it rounds to y's dtype after the norm and after the addition, as separate operators do.
+        """

@@ -12,6 +12,8 @@ from fusednorm.kernels.cpu.channel_launches import (
     moments,
     moments_backward,
 )
+from fusednorm.kernels.cpu.channel_rebuild import channels_rebuild
+from fusednorm.kernels.cpu.checksums import checksum
 from fusednorm.kernels.cpu.columns import columns_backward, columns_forward
 from fusednorm.kernels.cpu.row_launches import rows_backward, rows_forward
 
@@ -20,6 +22,8 @@ __all__ = [
     "channel_sums",
     "channels_backward",
     "channels_forward",
+    "channels_rebuild",
+    "checksum",
     "columns_backward",
     "columns_forward",
     "merge",

@@ -28,7 +28,7 @@ MEAN_HI, OFFSET, RSTD, GAIN, BIAS, SUM, PRODUCTS = HI, LO, M2, COUNT, SCALE, STA
 
 
 @subroutine
-def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Pointer) -> None:
+def fill_table(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Pointer) -> None:
     """The coefficients of the tile's channels. Given `sums`, also the terms that they add to dx."""
     stats, weight, bias, eps, mean_only = norm
     count, pool = tile.channels, geometry.pool
@@ -54,7 +54,7 @@ def _fill(table: Pointer, tile: Tile, geometry: Geometry, norm: Any, sums: Point
 
 
 @inlined
-def _coefficients(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
+def coefficients_of(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
     return (
         coefficient(table, tile, unit, MEAN_HI),
         coefficient(table, tile, unit, OFFSET),
@@ -65,7 +65,7 @@ def _coefficients(table: Pointer, tile: Tile, unit: int) -> tuple[Vector, ...]:
 
 
 @inlined
-def _centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector, Vector]:
+def centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector, Vector]:
     """x̂, and the activation's argument."""
     x, residual, _, ahead = source
     hi, offset, gain, shift, rstd = coefficients
@@ -81,7 +81,7 @@ def _centred(at: int, live: int, source: Any, coefficients: Any) -> tuple[Vector
 @inlined
 def _behind_activation(at: int, live: int, source: Any, coefficients: Any, dy: Pointer) -> tuple[Vector, Vector]:
     """x̂, and the gradient of the activation's argument."""
-    xhat, z = _centred(at, live, source, coefficients)
+    xhat, z = centred(at, live, source, coefficients)
     if present(source[1]) and source[2][0] == RELU:
         z = load(source[1], at, live)  # the saved result
     prefetch(dy, at + source[3])
@@ -91,7 +91,7 @@ def _behind_activation(at: int, live: int, source: Any, coefficients: Any, dy: P
 @over_strip
 def normalize_strip(at: int, live: int, source: Any, coefficients: Any, y: Pointer) -> None:
     prefetch(y, at + source[3])
-    store(y, at, live, activate(_centred(at, live, source, coefficients)[1], source[2]))
+    store(y, at, live, activate(centred(at, live, source, coefficients)[1], source[2]))
 
 
 @summed_over_strip
@@ -123,13 +123,13 @@ def normalize(first: int, last: int, arguments: Any) -> None:
     table, residual = new_table(call.x), only_if(call.has_residual, call.residual)
     for task in range(first, last):
         tile = locate(task, call.geometry, call.interleaved)
-        _fill(
+        fill_table(
             table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats)
         )
         for row in range(0, tile.rows, tile.row_step):
             source = (call.x, residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
-                normalize_strip(strip_at(tile, row, unit), source, _coefficients(table, tile, unit), call.y)
+                normalize_strip(strip_at(tile, row, unit), source, coefficients_of(table, tile, unit), call.y)
 
 
 def grad_sums(first: int, last: int, arguments: Any) -> None:
@@ -139,14 +139,16 @@ def grad_sums(first: int, last: int, arguments: Any) -> None:
     table, zero, residual = new_table(call.x), full(call.x, 0), only_if(call.has_residual, call.residual)
     for task in range(first, last):
         tile = locate(task, geometry, call.interleaved)
-        _fill(table, tile, geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats))
+        fill_table(
+            table, tile, geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats)
+        )
         for unit in range(tile.units):
             write(table, unit, SUM, zero)
             write(table, unit, PRODUCTS, zero)
         for row in range(0, tile.rows, tile.row_step):
             source = (call.x, residual, (call.activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
-                strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
+                strip, coefficients = strip_at(tile, row, unit), coefficients_of(table, tile, unit)
                 sums = sum_strip(strip, zero, source, coefficients, call.dy, call.dresidual)
                 write(table, unit, SUM, read(table, unit, SUM) + sums[0])
                 write(table, unit, PRODUCTS, read(table, unit, PRODUCTS) + sums[1])
@@ -166,11 +168,11 @@ def grad_input(first: int, last: int, arguments: Any) -> None:
     table = new_table(call.x)
     for task in range(first, last):
         tile = locate(task, call.geometry, call.interleaved)
-        _fill(table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), sums)
+        fill_table(table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), sums)
         for row in range(0, tile.rows, tile.row_step):
             source = (call.x, residual, (activation, call.negative_slope), ahead_of(tile, row))
             for unit in range(tile.units):
-                strip, coefficients = strip_at(tile, row, unit), _coefficients(table, tile, unit)
+                strip, coefficients = strip_at(tile, row, unit), coefficients_of(table, tile, unit)
                 terms = coefficient(table, tile, unit, SUM), coefficient(table, tile, unit, PRODUCTS)
                 if not call.frozen:
                     grad_strip(strip, source, coefficients, call.g, call.dx, terms)

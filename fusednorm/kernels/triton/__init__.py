@@ -5,10 +5,12 @@ from fusednorm.kernels.triton.channel_launches import (
     channel_sums,
     channels_backward,
     channels_forward,
+    channels_rebuild,
     merge,
     moments,
     moments_backward,
 )
+from fusednorm.kernels.triton.checksums import checksum
 from fusednorm.kernels.triton.columns import columns_backward, columns_forward
 from fusednorm.kernels.triton.probe import obstacle
 from fusednorm.kernels.triton.row_launches import rows_backward, rows_forward
@@ -18,6 +20,8 @@ __all__ = [
     "channel_sums",
     "channels_backward",
     "channels_forward",
+    "channels_rebuild",
+    "checksum",
     "columns_backward",
     "columns_forward",
     "merge",

@@ -13,9 +13,11 @@ from fusednorm.kernels.contracts import (
     ChannelOperands,
     ChannelResults,
     ChannelSums,
+    ChecksumLaunch,
     Launch,
     MomentGradientTensors,
     MomentTensors,
+    RebuildOperands,
     Report,
     Source,
     holds_gated_gradient,
@@ -26,7 +28,8 @@ from fusednorm.kernels.slopes import spread_factor
 from fusednorm.kernels.triton import channel_plans, plans
 from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.channel_gradients import grad_input_kernel, grad_sums_kernel
-from fusednorm.kernels.triton.channels import normalize_kernel
+from fusednorm.kernels.triton.channels import normalize_kernel, rebuild_kernel
+from fusednorm.kernels.triton.checksums import room_for_parts
 from fusednorm.kernels.triton.launch import Launcher
 from fusednorm.kernels.triton.moments import moments_backward_kernel, moments_kernel
 from fusednorm.kernels.triton.partials import bind_finish
@@ -36,6 +39,7 @@ from fusednorm.kernels.triton.states import merge_kernel
 _moments, _moments_backward = Launcher(moments_kernel), Launcher(moments_backward_kernel)
 _merge, _normalize = Launcher(merge_kernel), Launcher(normalize_kernel)
 _grad_sums, _grad_input = Launcher(grad_sums_kernel), Launcher(grad_input_kernel)
+_rebuild = Launcher(rebuild_kernel)
 
 
 def _bind_sweep(
@@ -146,6 +150,18 @@ def channels_forward(norm: ChannelNorm, given: ChannelOperands, results: Channel
     ) -> None:  # fmt: skip
         measure(x, batches, running_mean, running_var, stats)
         normalize(x, residual, weight, bias, None, None, None, y, stats, None)
+
+    return launch
+
+
+def channels_rebuild(norm: ChannelNorm, stepwise: bool, given: RebuildOperands, y: Tensor) -> ChecksumLaunch:
+    tiling, examples = channel_plans.streamed(norm.view, card_of(y).rules), (*given, y, room_for_parts(y, 0)())
+    rebuild, parts = _bind_sweep(_rebuild, norm.view, tiling, examples, True, **_of_norm(norm), STEPWISE=stepwise)
+    new_checksum = room_for_parts(y, parts * tiling.columns)
+
+    def launch(*tensors: Tensor | None) -> Tensor:
+        rebuild(*tensors, checksum := new_checksum())
+        return checksum
 
     return launch
 

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from fusednorm.kernels.triton.activations import activate
+from fusednorm.kernels.triton.checksums import checksum_terms, store_part
 from fusednorm.kernels.triton.launch import kernel
-from fusednorm.kernels.triton.memory import load, store
+from fusednorm.kernels.triton.memory import load, narrow, store, widen
 from fusednorm.kernels.triton.moments import measure
 from fusednorm.kernels.triton.states import load_state, merged, report, store_state
 from fusednorm.kernels.triton.terms import as_lanes
@@ -83,3 +84,37 @@ def normalize_kernel(
         offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
         z = affine((load(x + offsets, mask, ACC) - hi) - lo, scale, shift, residual, offsets, mask)
         store(y + offsets, activate(z, negative_slope, ACTIVATION), mask)
+
+
+@kernel
+def rebuild_kernel(
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
+    y: tl.tensor, checksum: tl.tensor,
+    samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, pool: tl.int64, span: tl.int64,
+    statistics: tl.int64, eps: tl.float64, negative_slope: tl.float64,
+    BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
+    PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr, STEPWISE: tl.constexpr,
+) -> None:  # fmt: skip
+    """It must give the bits of `normalize_kernel`, so both take the same steps from the same state."""
+    ACC: tl.constexpr = stats.dtype.element_ty
+    RESULT: tl.constexpr = y.dtype.element_ty
+    _, channel, slot, live, count, walk = locate(
+        (samples, outer, channels, inner, pool, span), BLOCK_C, BLOCK_R, ALIGN, INTERLEAVED, PLANES, 0, HUGE, False
+    )
+    state = load_state(stats + statistic_of(slot, pool, POOLED), statistics, live)
+    gain, shift = load_affine(weight, bias, channel, live, ACC)
+    _, hi, lo, _, _ = state
+    scale, terms = rstd_of(state, live, eps) * gain, tl.zeros((BLOCK_C, BLOCK_R), tl.uint32)
+    for step in range(tl.cdiv(count, BLOCK_R)):
+        offsets, mask = tile_at(walk, step, BLOCK_R, INTERLEAVED)
+        z = affine((load(x + offsets, mask, ACC) - hi) - lo, scale, shift, None, offsets, mask)
+        if STEPWISE:
+            z = widen(narrow(z, RESULT), ACC)
+        if residual is not None:
+            z += load(residual + offsets, mask, ACC)
+            if STEPWISE:
+                z = widen(narrow(z, RESULT), ACC)
+        result = narrow(activate(z, negative_slope, ACTIVATION), RESULT)
+        tl.store(y + offsets, result, mask=mask)
+        terms += checksum_terms(result, offsets, mask)
+    store_part(checksum, terms)

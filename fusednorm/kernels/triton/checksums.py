@@ -1,0 +1,73 @@
+"""The checksum of `contracts.py`, as a kernel and as steps for other kernels. Each program leaves one part of it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusednorm import compat
+from fusednorm.kernels import contracts
+from fusednorm.kernels.contracts import ChecksumLaunch
+from fusednorm.kernels.triton import plans
+from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.memory import aligned, widen
+
+MIXER, STEP = tl.constexpr(contracts.CHECKSUM_MIXER), tl.constexpr(contracts.CHECKSUM_STEP)
+BLOCK, WARPS = 4096, 8
+
+
+@triton.jit
+def checksum_terms(values: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`values` have the dtype in which their tensor holds them, at these offsets."""
+    if values.dtype == tl.float64:
+        bits = values.to(tl.uint64, bitcast=True)
+        words = (bits >> 32).to(tl.uint32) * MIXER + bits.to(tl.uint32)
+    else:
+        values = widen(values, tl.float32)
+        words = values.to(tl.uint32, bitcast=True)
+    words = tl.where(values == 0, 0, tl.where(values == values, words, 0xFFFFFFFF)).to(tl.uint32)
+    words += offsets.to(tl.uint32) * STEP
+    words = (words ^ (words >> 16)) * MIXER
+    return tl.where(mask, words ^ (words >> 15), 0).to(tl.uint32)
+
+
+@triton.jit
+def store_part(parts: tl.tensor, terms: tl.tensor) -> None:
+    tl.store(parts + tl.program_id(0), tl.sum(terms.to(tl.int64)))
+
+
+@kernel
+def checksum_kernel(
+    x: tl.tensor, parts: tl.tensor, count: tl.int64, steps: tl.int64, BLOCK: tl.constexpr, ALIGN: tl.constexpr
+) -> None:
+    count = aligned(tl.cast(count, tl.int64), ALIGN)
+    first = tl.program_id(0).to(tl.int64) * steps * BLOCK
+    terms = tl.zeros((BLOCK,), tl.uint32)
+    for step in range(steps):
+        offsets = first + step * BLOCK + tl.arange(0, BLOCK)
+        terms += checksum_terms(tl.load(x + offsets, mask=offsets < count, other=0.0), offsets, offsets < count)
+    store_part(parts, terms)
+
+
+_checksum = Launcher(checksum_kernel)
+
+
+def room_for_parts(x: Tensor, programs: int) -> Callable[[], Tensor]:
+    return partial(compat.empty_strided(x.device), (programs,), (1,), torch.int64)
+
+
+def checksum(x: Tensor) -> ChecksumLaunch:
+    count = x.numel()
+    build = _checksum.build(WARPS, (x, room_for_parts(x, 0)()), BLOCK=BLOCK, ALIGN=plans.alignment(count))
+    steps = plans.cdiv(count, BLOCK * build.wave)
+    programs = plans.cdiv(count, BLOCK * steps)
+    add_up, new_parts = build.bind(programs, count=count, steps=steps), room_for_parts(x, programs)
+
+    def launch(x: Tensor) -> Tensor:
+        add_up(x, parts := new_parts())
+        return parts
+
+    return launch

@@ -1,0 +1,78 @@
+"""The checksum, and the kernel that rebuilds a channel norm's result with it."""
+
+import pytest
+import torch
+
+from fusednorm import kernels
+from fusednorm.kernels import contracts
+from fusednorm.kernels.contracts import Activation, ChannelNorm, ChannelOperands, ChannelResults, RebuildOperands
+from fusednorm.kernels.layout import accumulator, norm_view
+from helpers import ACTIVATE, BF16, DTYPES, F16, F32, affine, channels_last, randn
+
+
+def total(parts):
+    return int(parts.sum()) % 2**32
+
+
+def checksum(backend, x):
+    return total(kernels.load(backend).checksum(x)(x))
+
+
+@pytest.mark.parametrize("count", [1, 37, 4096, 70001])
+def test_it_is_the_sum_of_the_terms(backend, threads, count):
+    threads(2)
+    x, word = randn(count), 2**32 - 1
+    terms = (x.cpu().view(torch.int32).long() + torch.arange(count) * contracts.CHECKSUM_STEP) & word
+    terms = ((terms ^ terms >> 16) * contracts.CHECKSUM_MIXER) & word
+    assert checksum(backend, x) == total(terms ^ terms >> 15)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_any_change_shows(backend, dtype):
+    x = randn(1024, dtype=dtype).abs()
+    last_bit = x.clone()
+    last_bit.view(torch.int8)[-x.itemsize] ^= 1
+    first = torch.arange(1024, device=x.device) == 0
+    changed = [x, last_bit, -x, 2 * x, x.flip(0), x.roll(32), x.masked_fill(first, 0), x.masked_fill(first, torch.nan)]
+    assert len({checksum(backend, each) for each in changed}) == len(changed)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_sign_of_a_zero_and_the_bits_of_a_nan_do_not(backend, dtype):
+    x = randn(3, dtype=dtype)
+    x[0], x[1] = 0.0, torch.nan
+    other = x.clone()
+    other.view(torch.int8)[x.itemsize - 1] = -128
+    other[1:2].view(torch.int8).fill_(-1)
+    assert other[0].signbit() and other[1].isnan() and checksum(backend, x) == checksum(backend, other)
+
+
+@pytest.mark.pairwise
+@pytest.mark.parametrize(
+    ("dtype", "arrange", "activation", "adds"),
+    [
+        (BF16, torch.clone, "relu", True),
+        (BF16, channels_last, "leaky_relu", True),
+        (F16, torch.clone, "leaky_relu", False),
+        (F32, channels_last, "relu6", False),
+        (torch.float64, torch.clone, None, True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("groups", [0, 2])
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_a_rebuild_has_the_bits_of_forward(backend, dtype, arrange, activation, adds, groups, stepwise):
+    x, residual = (arrange(randn(3, 8, 7, 7, seed=seed, offset=2, dtype=dtype)) for seed in (0, 1))
+    (weight, bias), residual, primitives = affine(8), residual if adds else None, kernels.load(backend)
+    view = norm_view(x.shape, x.stride(), groups)
+    plain = ChannelNorm(view, contracts.Source.BATCH, 1e-5)
+    fused = plain._replace(activation=Activation(activation, 0.01))
+    want, got = torch.empty_like(x), torch.empty_like(x)
+    results = ChannelResults(want, x.new_empty(contracts.STATE_PLANES, view.statistics, dtype=accumulator(dtype)))
+    given = ChannelOperands(x, None if stepwise else residual, weight, bias)
+    primitives.channels_forward(plain if stepwise else fused, given, results)(*given, *results)
+    if stepwise:
+        want = ACTIVATE[activation](want + residual if adds else want)
+    given = RebuildOperands(x, residual, weight, bias, results.stats)
+    parts = primitives.channels_rebuild(fused, stepwise, given, got)(*given, got)
+    assert torch.equal(got, want) and total(parts) == checksum(backend, want)
