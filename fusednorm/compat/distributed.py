@@ -16,6 +16,10 @@ process_group = private("torch.distributed.distributed_c10d._resolve_process_gro
 def all_gathered(tensor: Tensor, size: int, group: str) -> Tensor:
     """By a functional collective, since those are the only ones whose order a compiler keeps."""
     collectives = torch.ops._c10d_functional
+    if tensor.is_cuda and "nccl" not in torch.distributed.get_backend(process_group(group)):
+        # The other form takes gloo's coalesced gather, which reads device memory from the host.
+        out = tensor.new_empty(size * len(tensor), *tensor.shape[1:])
+        return collectives.wait_tensor(collectives.all_gather_into_tensor_out(tensor, size, group, out=out))
     return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor, size, group))
 
 
