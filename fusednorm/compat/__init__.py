@@ -8,3 +8,4 @@ from fusednorm.compat.modules import *
 from fusednorm.compat.names import *
 from fusednorm.compat.profiling import *
 from fusednorm.compat.tensors import *
+from fusednorm.compat.tracing import *

@@ -10,9 +10,11 @@ from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 _code_of = attrgetter("__code__")
+_UNGUARDED = (os.environ, os.getenv, vars, torch.cuda.is_available, torch.accelerator.is_available)
 
 
 def _package_of(value: object) -> str:
@@ -28,7 +30,7 @@ def _refuse_the_unguarded(guard: Any, is_given_the_ranks: bool) -> None:
         raise NotImplementedError("it calls a cached function, whose cache Dynamo would ignore")
     if "__import_fusednorm" in guard.name:  # a fused call chooses its back end again when it runs
         return
-    is_unguarded = any(guard.value is value for value in (os.environ, os.getenv, vars))
+    is_unguarded = any(guard.value is value for value in _UNGUARDED)
     asks_about_ranks = _package_of(guard.value) == "torch.distributed.distributed_c10d"
     if is_unguarded or (asks_about_ranks and not is_given_the_ranks):
         raise NotImplementedError("it reads the environment, the process group or `vars`, which Dynamo would freeze")

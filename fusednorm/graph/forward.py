@@ -61,7 +61,7 @@ def _compile_and_run(
         return use(graph)
 
     options: dict[str, Any] = {"guard_filter_fn": kept.add_guards}
-    with _tracing, compat.dynamo_settings(_SETTINGS):
+    with _tracing, compat.dynamo_settings(_SETTINGS), compat.cuda_left_uninitialised():
         return torch.compile(entry, backend=backend, fullgraph=True, options=options)(*arguments)
 
 
