@@ -66,7 +66,12 @@ class _Input(NamedTuple):
         x = x if self.size is None else F.interpolate(x, self.size, mode="bilinear")
         if self.white is None:
             return x
-        return (x / self.white - x.new_tensor(self.mean).view(-1, 1, 1)) / x.new_tensor(self.std).view(-1, 1, 1)
+        # An ordinary copy to a GPU would make the host wait at every step.
+        mean, std = (
+            torch.tensor(values, dtype=x.dtype).view(-1, 1, 1).to(x.device, non_blocking=True)
+            for values in (self.mean, self.std)
+        )
+        return (x / self.white - mean) / std
 
 
 def _for_images(model: nn.Module, expected: _Input) -> nn.Module:
