@@ -23,7 +23,7 @@ from fusednorm.train import records
 
 STEP_SECONDS = 450
 REPORTED_LINES = 90
-PARITY = [f"tests/kernels/test_{name}.py" for name in ("row_norms", "channel_norms", "moments")]
+PARITY = [f"tests/kernels/test_{name}.py" for name in ("row_norms", "channel_norms", "moments", "checksums")]
 GRAPHS = "tests/ecosystem/test_gpu_stack.py"
 BRIEFLY = "trainer.max_steps=30 trainer.eval_every=30 timing.steps=20"
 TINY_BENCH = "shapes=[tiny,tiny_nhwc] rounds=1"
@@ -39,6 +39,13 @@ class Step(NamedTuple):
 
 STEPS = {
     "parity": Step("outputs and gradients against float64", "pytest", " ".join(PARITY), "-k 'modules or running'"),
+    "headline": Step(
+        "the one call on ResNet-50: step time, peak memory and the largest batch",
+        "bench",
+        "task=models models=[resnet50] setups=[torch,checkpointing,recompute,fused_recompute] batch_size=256 "
+        "largest_batch=true",
+        "batch_size=1 rounds=1 precision=32-true largest_batch=false",
+    ),
     "speed": Step("bf16, beside eager and Liger", "bench", "dtypes=[bf16] contenders=[fused,torch,liger]", TINY_BENCH),
     "resnet50": Step("training", "train", f"experiment=resnet50 {BRIEFLY}", f"{TINY_RUN} batch_size=4 data.size=64"),
     "gpt2": Step("training", "train", f"experiment=gpt2 {BRIEFLY}", f"{TINY_RUN} batch_size=2 data.context=16"),
@@ -51,10 +58,10 @@ STEPS = {
     "small_batch": Step(
         "ResNet-50 where the host's time counts",
         "bench",
-        "task=models models=[resnet50] setups=[torch,convert,fused] batch_size=32",
+        "task=models models=[resnet50] setups=[torch,convert,fused,recompute,fused_recompute] batch_size=32",
         "batch_size=1 rounds=1 precision=32-true",
     ),
-    "graphs": Step('a CUDA graph, mode="reduce-overhead", SyncBatchNorm on NCCL', "pytest", GRAPHS, ""),
+    "graphs": Step('CUDA graphs, streams, mode="reduce-overhead", SyncBatchNorm on NCCL', "pytest", GRAPHS, ""),
     "widths": Step(
         "LayerNorm's share of copy bandwidth",
         "bench",

@@ -21,9 +21,14 @@ from .public_models import MODELS, PublicModel
 from .settings import SETUPS, Settings
 from .timing import SPEEDUP, interleave, mean_speedup, speedup_of
 
-OURS = ("convert", "fused", "recompute", "compile_convert", "compile_recompute", "compile_convert_no_layout")
+OURS = (
+    *("convert", "fused", "recompute", "fused_recompute"),
+    *("compile_convert", "compile_recompute", "compile_convert_no_layout"),
+)
 # Each setup is also held against the one that it adds to.
-BASELINES = {"recompute": "convert"} | {setup: "compile" for setup in SETUPS if setup.startswith("compile_")}
+BASELINES = {"recompute": "convert", "fused_recompute": "fused"} | {
+    setup: "compile" for setup in SETUPS if setup.startswith("compile_")
+}
 MEMORY_BUDGET = 0.99  # any value under 1 makes the partitioner recompute pointwise operators
 WARMUP_STEPS, BATCHES, RATE = 2, 4, 1e-3
 LOSS_TOLERANCE = 0.05  # of torch's first loss, at any step
@@ -48,7 +53,7 @@ class Training:
         if setup == "checkpointing":
             _checkpoint_blocks(model, public.blocks)
         self.call: Callable[..., Any] = model
-        if setup == "fused":
+        if setup.startswith("fused"):
             self.call = torch.compile(model, backend="fusednorm")
         elif setup == "compile_budget":  # no guard holds the budget, so its graph must belong to other code
             self.call = torch.compile(lambda *arguments: model(*arguments))
@@ -102,6 +107,41 @@ def _measure(public: PublicModel, size: int, settings: Settings) -> dict[str, di
         entries[setup] |= {"times": times[setup], "held_bytes": held, "peak_bytes": peak, "losses": losses}
     _check_losses(entries)
     return entries
+
+
+def largest_fitting(fits: Callable[[int], bool], size: int) -> int:
+    """Returns the largest size that `fits`, to within 2%, or 0. The search starts at `size`."""
+    low, high = 0, size
+    while fits(high):
+        low, high = high, 2 * high
+    while high - low > max(1, low // 50):
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _largest_batch(public: PublicModel, setup: str, size: int, settings: Settings) -> dict[str, Any]:
+    """Alone on the device. A batch may also be too large for an operator's indices, so the limit is named."""
+    torch.compiler.reset()
+    device, limits = settings.torch_device(), []
+    training = Training(public, setup, [], device, settings.precision == "bf16-mixed")
+    arguments, target = public.batch(1, device)
+
+    def fits(size: int) -> bool:
+        training.batches = []
+        training.optimizer.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            *inputs, targets = (tensor.expand(size, *tensor.shape[1:]).clone() for tensor in (*arguments, target))
+            training.batches = [(inputs, targets)]
+            training.microseconds()
+        except RuntimeError as error:
+            limits.append("memory" if isinstance(error, torch.OutOfMemoryError) else describe(error))
+            return False
+        return True
+
+    return {"largest_batch": largest_fitting(fits, size), "limit": limits[-1]}
 
 
 def _check_losses(entries: dict[str, dict[str, Any]]) -> None:
@@ -166,6 +206,12 @@ def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
         rows.append({"model": name, "size": [size, *public.item], "setups": _measure(public, size, settings)})
         write_json(page.folder / "results.json", results)
         _add(page, rows[-1])
+    if settings.largest_batch:
+        page.table("model".ljust(15), "setup".ljust(25), "largest batch", "limit")
+        for row in rows:
+            for setup, entry in row["setups"].items():
+                entry |= _largest_batch(MODELS[row["model"]], setup, row["size"][0], settings)
+                page.row(row["model"], setup, entry["largest_batch"], entry["limit"])
     results["summary"] = _summarize(page, rows)
     failed = [(row["model"], *item) for row in rows for item in row["setups"].items() if "failure" in item[1]]
     for model, setup, entry in failed:

@@ -16,7 +16,7 @@ from .workloads import DTYPES, OPS
 
 CONTENDERS = ("fused", "torch", "compile", "liger")
 SETUPS = (
-    *("torch", "convert", "recompute", "fused", "checkpointing"),
+    *("torch", "convert", "recompute", "fused", "fused_recompute", "checkpointing"),
     *("compile", "compile_convert", "compile_recompute", "compile_budget", "compile_no_layout"),
     "compile_convert_no_layout",
 )
@@ -46,6 +46,7 @@ class Settings:
     setups: list[str]
     precision: str
     batch_size: int | None
+    largest_batch: bool
 
     def __post_init__(self) -> None:
         one_of("task", self.task, ("speed", "models", "host", "tune", "sweep", "accuracy", "memory", "coverage"))
@@ -71,6 +72,8 @@ class Settings:
         one_of("precision", self.precision, ("32-true", "bf16-mixed"))
         if self.batch_size is not None:
             at_least(1, "", self, "batch_size")
+        if self.largest_batch and self.torch_device().type != "cuda":
+            raise UsageError("largest_batch=true needs a GPU, since a CPU has no limit that can be reached safely")
         libraries = {MODELS[name].library.partition(".")[0] for name in self.models}
         if self.task == "models" and (missing := sorted(n for n in libraries if not importlib.util.find_spec(n))):
             raise UsageError(f"these models need: pip install {' '.join(missing)}; or choose others with models=[...]")

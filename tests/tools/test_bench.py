@@ -127,7 +127,7 @@ def small_model(monkeypatch):
         for block in blocks:
             block.__class__ = type("Block", (nn.Sequential,), {})
             block.insert(3, nn.Linear(64, 64))
-        return nn.Sequential(*blocks, nn.Linear(64, 1000))
+        return nn.Sequential(*blocks, nn.LayerNorm(64), nn.Linear(64, 1000))
 
     monkeypatch.setitem(MODELS, "small", PublicModel("torch.nn", build, 256, 256, (64,), ("Block",)))
     return ["task=models", "models=[small]", "precision=32-true", "rounds=6", "device=cpu"]
@@ -144,6 +144,13 @@ def test_whole_steps_train_alike_and_are_measured(cpu, tmp_path, small_model):
     pairs = [(row["setup"], row["peer"], row["model"]) for row in results["summary"]]
     assert ("recompute", "convert", "small") in pairs
     assert "geometric mean" in (tmp_path / "results.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("limit", [0, 5, 256, 3001])
+def test_the_search_finds_the_largest_batch(limit):
+    from fusednorm.bench.models import largest_fitting
+
+    assert 0.98 * limit <= largest_fitting(lambda size: size <= limit, 256) <= limit
 
 
 def test_a_setup_that_trains_to_other_losses_fails(tmp_path, small_model, monkeypatch):

@@ -44,8 +44,10 @@ def test_a_step_that_fails_or_overruns_is_reported_and_the_rest_go_on(check_gpu,
 
 
 @pytest.mark.parametrize("rehearse", [False, True])
-def test_every_steps_settings_are_valid(check_gpu, tmp_path, rehearse):
+def test_every_steps_settings_are_valid(check_gpu, tmp_path, rehearse, monkeypatch):
     import hydra
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: not rehearse)
 
     from fusednorm.bench.settings import Settings as Bench
     from fusednorm.train.settings import Settings as Train
