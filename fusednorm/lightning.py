@@ -6,12 +6,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
-from torch import Tensor, nn
+from torch import nn
 
 from fusednorm import compat
 from fusednorm.conversion.swapping import Exclusion, convert, excluded_by, revert
 from fusednorm.modules import SyncBatchNorm
-from fusednorm.recompute.dropping import drop_behind
 
 __all__ = ["ConvertNorms"]
 
@@ -80,9 +79,5 @@ class ConvertNorms(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_due:
             self._convert(pl_module)
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self.recompute:  # `training_step` need not call the module, whose hook finds what follows the last norm
-            drop_behind(loss)
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start

@@ -229,7 +229,7 @@ class Net(nn.Sequential):
 def small_model():
     torch.manual_seed(0)
     layers = [nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6), nn.SiLU(), nn.Linear(6, 6), nn.LayerNorm(6), nn.GELU()]
-    return Net(Block(*layers), nn.Linear(6, 2)).to(helpers.DEVICE)
+    return Net(Block(*layers), nn.Sequential(nn.Linear(6, 4), nn.RMSNorm(4))).to(helpers.DEVICE)
 
 
 @check
@@ -241,8 +241,8 @@ def fusing_and_recomputing_under_ddp_repeat_no_collective():
     small_buckets = mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 16)  # Dynamo cuts its graph at each
     with small_buckets, logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
         compiled(mine(x, 4)).sin().mean().backward()
-    assert list(said["fused"]) == ["silu(batch_norm(x))", "gelu(layer_norm(x) * weight + bias)"]
-    assert (calls.count("merge"), calls.count("channels_forward"), calls.count("rows_forward")) == (1, 2, 2)
+    assert list(said["fused"]) == ["silu(batch_norm(x))", "gelu(layer_norm(x) * weight + bias)", "rms_norm(x) * weight"]
+    assert (calls.count("merge"), calls.count("channels_rebuild"), calls.count("rows_forward")) == (1, 1, 3)
     whole(x).sin().mean().backward()
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
         assert_near(got.grad, want.grad, 1e-4)
@@ -254,13 +254,13 @@ def fusing_and_recomputing_under_fsdp2():
     from torch.distributed.fsdp import fully_shard
 
     torch.compiler.reset()
-    whole, x, mesh = small_model().eval(), randn(8, 5), dist.init_device_mesh(helpers.DEVICE, (2,))
+    whole, x, mesh = small_model().eval(), randn(512, 5), dist.init_device_mesh(helpers.DEVICE, (2,))
     model = copy.deepcopy(whole)
     for unit in model[0], model:
         fully_shard(unit, mesh=mesh)
     with logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
-        fused(model)(mine(x, 4)).sin().mean().backward()
-    assert said["fused"].total() == 2 and (calls.count("channels_forward"), calls.count("rows_forward")) == (2, 2)
+        fused(model)(mine(x, 256)).sin().mean().backward()
+    assert said["fused"].total() == 3 and (calls.count("channels_rebuild"), calls.count("rows_forward")) == (1, 3)
     whole(x).sin().mean().backward()
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
         assert_near(got.grad.full_tensor(), want.grad, 1e-4)
@@ -281,10 +281,10 @@ def one_call_recomputes_under_ddp_and_fsdp2():
             model = fusednorm.convert(small_model(), recompute=recompute)
             model = wrap(fusednorm.SyncBatchNorm.convert_sync_batchnorm(model))
             with primitive_calls() as calls:
-                model(mine(randn(8, 5), 4)).sin().mean().backward()
+                model(mine(randn(512, 5), 256)).sin().mean().backward()
             results.append([*(parameter.grad for parameter in model.parameters()), *model.buffers()])
-            assert calls.count("merge") == 1 and (calls.count("rows_forward") > 1) == recompute
-            assert (calls.count("channels_forward") > 1) == recompute
+            assert calls.count("merge") == 1 and (calls.count("rows_forward") > 2) == recompute
+            assert ("channels_rebuild" in calls) == recompute
         assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
 
 

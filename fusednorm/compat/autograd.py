@@ -1,26 +1,25 @@
 """Autograd's nodes, and the tensors that they save."""
 
-import functools
 import inspect
-import operator
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from types import SimpleNamespace
+from collections.abc import Callable
+from functools import cache
+from operator import attrgetter, methodcaller
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from fusednorm.compat.modes import transforms_active
 from fusednorm.compat.modules import T
-from fusednorm.compat.names import private
-from fusednorm.compat.tensors import is_lazy, memory_of, with_memory
+from fusednorm.compat.names import find, private
+from fusednorm.compat.tensors import is_lazy
 
-# The hooks of `recompute_norms`.
-transparent_hooks: set[Callable[..., Any]] = set()
 assert_on_the_device = private("torch._assert_async", lambda *_: None)
-_use_count = private("torch._C._storage_Use_Count", lambda _: 2)
 saved_tensors_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+# Whether the backward that is running retains its graph. It is true outside backward.
+keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
+storage_use_count = private("torch._C._storage_Use_Count", lambda _: 0)
+address_of, version_of = attrgetter("_cdata"), attrgetter("_version")
+age_of = methodcaller("_sequence_nr")
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -29,30 +28,35 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return cast(Any, super(torch.autograd.Function, function)).apply
 
 
-def can_hook_saved_tensors() -> bool:
-    """Without displacing another hook, which only runs while it is innermost."""
-    is_free = saved_tensors_hooks(True) is None and cast(Any, torch._C._autograd)._saved_tensors_hooks_is_enabled()
-    return is_free and not transforms_active()
+def node_class_of(function: Any) -> type:
+    return function._backward_cls
 
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is a plain dense tensor, whose values are simply what lies at its address."""
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not (tensor.is_conj() or is_lazy(tensor) or tensor.is_quantized)
+
+
 def is_plain_view(tensor: Tensor, base: Tensor) -> bool:
-    return with_memory(tensor) is tensor and not is_lazy(tensor) and memory_of(tensor) == memory_of(base)
+    return is_ordinary(base) and tensor.dtype == base.dtype and tensor.untyped_storage() is base.untyped_storage()
 
 
-def witness_of(tensor: Tensor) -> Tensor:
-    """It goes on sharing the tensor's count of changes, but not its memory."""
+@cache
+def _nothing(dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device="cpu")
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """Returns a tensor that goes on sharing this one's count of changes, but not its memory."""
     witness = tensor.detach()
-    witness.data = tensor.new_empty(0)
+    witness.data = _nothing(tensor.dtype)
     return witness
-
-
-def is_sole_owner(storage: Any) -> bool:
-    """Whether no tensor uses this memory any more."""
-    return _use_count(storage._cdata) == 1
 
 
 def after_backward(callback: Callable[[], None]) -> bool:
@@ -64,65 +68,51 @@ def after_backward(callback: Callable[[], None]) -> bool:
     return True
 
 
-def age_of(node: Any) -> int:
-    return node._sequence_nr()
+def node_class(operator: str, overload: int = 0) -> type:
+    """The class of the autograd node for one of torch's operators. If it is gone, a class that no node has."""
+    return find(f"torch._C:_functions.{operator}Backward{overload}") or type(operator, (), {})
 
 
 def result_of(node: Any, place: int = 0) -> Any:
-    """It has the shape, dtype and device of what the node's operator gave."""
-    metadata = node._input_metadata[place]
-    return SimpleNamespace(shape=metadata.shape, dtype=metadata.dtype, device=getattr(metadata, "device", None))
+    """Returns an object with the shape, dtype and device of what the node's operator gave."""
+    return node._input_metadata[place]
 
 
-def saved_by(node: Any, name: str) -> Any:
+def saved_option(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
+
+
+def signed(dim: int) -> int:
+    """torch reads a saved dimension back as an unsigned number."""
+    return dim - 2**64 if dim >= 2**63 else dim
+
+
+def has_slot(kind: type, name: str) -> bool:
+    return hasattr(kind, f"_raw_saved_{name}")
+
+
+def slot_of(node: Any, name: str) -> Any:
+    """Returns the slot that holds a saved tensor. Its `data` is that tensor, or what a hook has put in its place."""
+    return getattr(node, f"_raw_saved_{name}")
 
 
 def saved_tensor(node: Any, name: str) -> Tensor | None:
     """None if it was not saved, was changed or freed, or is behind a hook that reading it would set off."""
     try:
-        hook = getattr(node, f"_raw_saved_{name}").unpack_hook
-        is_readable = hook is None or (
-            hook in transparent_hooks and hasattr(getattr(node, f"_raw_saved_{name}").data, "tensor")
-        )
-        return saved_by(node, name) if is_readable else None
-    except (AttributeError, RuntimeError):
+        return getattr(node, f"_saved_{name}") if getattr(node, f"_raw_saved_{name}").unpack_hook is None else None
+    except RuntimeError:
         return None
 
 
-@functools.cache
-def _slot_names(kind: type) -> list[str]:
-    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def unhooked_slots(node: Any) -> Iterator[tuple[Any, Tensor]]:
-    """Each of the node's saved tensors that has no hook yet, with the slot that holds it."""
-    for name in _slot_names(node.__class__):
-        with suppress(AttributeError, RuntimeError):  # it was changed, or freed
-            found = getattr(node, f"_raw_saved_{name}")
-            slots = found if isinstance(found, tuple) else (found,)
-            if all(slot is None or slot.unpack_hook is None for slot in slots):
-                tensors = (
-                    node.saved_tensors if name == "tensors" and hasattr(node, "saved_tensors") else saved_by(node, name)
-                )
-                pairs = zip(slots, tensors if isinstance(found, tuple) else (tensors,), strict=True)
-                yield from ((slot, tensor) for slot, tensor in pairs if tensor is not None)
-
-
-def is_copy(node: Any) -> bool:
-    return node.name() in ("ToCopyBackward0", "CloneBackward0")
-
-
-def rearrangement(node: Any) -> Callable[[Tensor], Tensor] | None:
-    """What the operator behind an autograd node did, if it only moved elements."""
-    name = node.name()
-    if name in ("AliasBackward0", "ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0"):
-        return operator.methodcaller("reshape", node._input_metadata[0].shape)
-    if name not in ("TransposeBackward0", "PermuteBackward0"):
-        return None
-    saved = (node._saved_dim0, node._saved_dim1) if name == "TransposeBackward0" else node._saved_dims
-    dims = [dim - 2**64 * (dim >= 2**63) for dim in saved]  # torch reads them back unsigned
-    return operator.methodcaller("transpose" if name == "TransposeBackward0" else "permute", *dims)
+def saved_tensors_with_slots(node: Any) -> list[tuple[Any, Tensor | None]]:
+    """Those of an autograd Function's node. There are none if any was changed or freed, or is behind a hook."""
+    try:
+        slots = node._raw_saved_tensors
+        if any(slot.unpack_hook is not None for slot in slots):
+            return []
+        return list(zip(slots, node.saved_tensors, strict=True))
+    except RuntimeError:
+        return []
 
 
 def _checkpoint_of(pack: Any) -> tuple[Any, bool]:

@@ -51,10 +51,6 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
-
-
 class _PublicGuards:
     def __init__(self, *tensors: Tensor, dynamic_dims_sizes: Any, dynamic_dims_strides: Any) -> None:
         self.sized = [None in sizes for sizes in dynamic_dims_sizes or [()] * len(tensors)]

@@ -11,6 +11,7 @@ from torch import nn
 from fusednorm import adapters, compat, modules
 from fusednorm.conversion.choosing import can_change_class, held_forwards, named_modules, verdicts
 from fusednorm.recompute.dropping import after_forward
+from fusednorm.recompute.verifying import wait_in_the_next_backward
 
 Model = TypeVar("Model", bound=nn.Module)
 Exclusion = str | type | nn.Module
@@ -73,8 +74,8 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = (), reco
     fused_now = [v.module for v in found if (v.is_fused or v.new_class) and excluded.isdisjoint(v.module.modules())]
     for module in fused_now if recompute else ():
         vars(module)[compat.RECOMPUTES] = True
-    if recompute and fused_now and after_forward not in compat.forward_hooks(model).values():
-        model.register_forward_hook(after_forward)
+    if recompute:
+        wait_in_the_next_backward()
     if not swaps and not (recompute and fused_now):
         cause = "its norms were all skipped or excluded" if found else "it has no norm that fusednorm knows"
         cause = "its norms are fused already" if any(verdict.is_fused for verdict in found) else cause

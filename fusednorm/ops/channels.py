@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from fusednorm.kernels.contracts import (
     ChannelOperands,
     ChannelResults,
     Launch,
+    RebuildOperands,
     Source,
 )
 from fusednorm.kernels.layout import Strides, accumulator, has_strides, norm_view, strides_in_order
@@ -33,10 +35,10 @@ from fusednorm.ops.define import (
     Pass,
     Saving,
     gradient_dtypes,
-    on_device_of,
     only_wanted,
 )
 from fusednorm.ops.dispatch import Path
+from fusednorm.ops.rebuilding import Rebuilder
 
 # The passes keep state for each channel of each sample, which a plane this small does not pay for.
 SMALL_PLANE = {"cpu": 64, "triton": 2}
@@ -176,33 +178,48 @@ _BACKWARD = Pass(
 )
 
 
-class _Rebuilt(NamedTuple):
-    x: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    stats: Tensor
-    residual: Tensor | None = None
+def _plan_rebuild(options: tuple[ChannelSpec, Activation | None], given: RebuildOperands) -> Run:
+    """It uses the saved statistics, so that nothing is measured, updated or exchanged again.
 
+    Given an activation, that and any residual were torch's own operators in forward.
+    """
+    spec, later_activation = options
+    example = new_like_input(given.x, spec, spec.out_dtype)
+    strides, new, backend = example.stride(), compat.allocator_like(example), kernels.load(spec.backend)
+    norm = norm_of(given.x, strides, spec)._replace(source=Source.STATS, activation=later_activation or spec.applied)
+    check_backward(ChannelBackwardOperands(*given, example), spec)
+    if spec.keeps_stats:
+        launch = backend.channels_rebuild(norm, later_activation is not None, given, example)
+    else:
+        normalize = backend.channels_forward(norm, ChannelOperands(*given[:4]), ChannelResults(example, given.stats))
 
-def _plan_rebuild(spec: ChannelSpec, given: _Rebuilt) -> Run:
-    """It uses the saved statistics, so that nothing is measured, updated or exchanged again."""
-    x, weight, bias, stats, residual = given
-    example = new_like_input(x, spec, spec.out_dtype)
-    norm, new = norm_of(x, example.stride(), spec)._replace(source=Source.STATS), compat.allocator_like(example)
-    operands, results = ChannelOperands(x, residual, weight, bias), ChannelResults(example, stats)
-    launch, strides = kernels.load(spec.backend).channels_forward(norm, operands, results), example.stride()
-
-    def run(given: _Rebuilt) -> Tensor:
-        residual = given.residual
+    def run(given: RebuildOperands) -> tuple[Tensor, Tensor | None]:
+        (x, residual, weight, bias, stats), y = given, new()
         if residual is not None and not has_strides(residual, strides):
             residual = residual.new_empty_strided(residual.shape, strides).copy_(residual)
-        launch(*ChannelOperands(given.x, residual, given.weight, given.bias), y := new(), given.stats)
-        return y
+        if spec.keeps_stats:
+            return y, launch(x, residual, weight, bias, stats, y)
+        normalize(x, residual, weight, bias, None, None, None, y, stats)
+        return y, None
 
-    return on_device_of(x, run)
+    return run
 
 
-_rebuilt = planned(_plan_rebuild)
+_planned_rebuild = planned(_plan_rebuild)
+
+
+def _rebuild(
+    spec: ChannelSpec, takes_steps: bool, x: Tensor, stats: Tensor, weight: Tensor | None, bias: Tensor | None,
+    residual: Tensor | None, activation: Activation,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    options = spec, activation if takes_steps else None
+    return _planned_rebuild(options, RebuildOperands(x, residual, weight, bias, stats))
+
+
+def _rebuilder(given: ChannelOperands, spec: ChannelSpec) -> Rebuilder:
+    takes_steps = spec.keeps_stats and spec.activation is None and given.residual is None
+    run, place_of_stats = partial(_rebuild, spec, takes_steps), ChannelBackwardOperands._fields.index("stats")
+    return Rebuilder(run, place_of_stats, spec.backend, given.residual is not None, takes_steps)
 
 
 def saved_for_the_residual(residual: Tensor | None, spec: ChannelSpec) -> str | None:
@@ -219,9 +236,7 @@ def saving_of(given: ChannelOperands, spec: ChannelSpec) -> Saving:
     return Saving(
         ("x", saved_for_the_residual(given.residual, spec), "weight", bias, "stats"),
         (spec, wanted),
-        rebuild=lambda *sources: _rebuilt(spec, _Rebuilt(*sources)),
-        rebuilt_from=("x", "weight", "bias", "stats"),
-        adds_residual=given.residual is not None,
+        rebuilder=_rebuilder(given, spec),
     )
 
 

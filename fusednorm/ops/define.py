@@ -18,7 +18,7 @@ from fusednorm.kernels.contracts import LIKE_THE_INPUT, SIZED_BY_THE_INPUT, Laun
 from fusednorm.kernels.layout import Strides, has_strides, order_of, strides_in_order
 from fusednorm.ops.cache import Resizable, Run, planned, wrapped
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.outputs import Output, is_recording, recording
+from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
 
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -209,10 +209,7 @@ class Saving(NamedTuple):
     options: tuple[Any, ...]
     returned: int = 1  # how many of the results the caller gets
     constant: str | None = None  # a result that depends on no operand that needs a gradient
-    # What makes the first result again; from the input, the weight, the bias and one more tensor, by name.
-    rebuild: Callable[..., Tensor] | None = None
-    rebuilt_from: tuple[str, str, str, str] | None = None
-    adds_residual: bool = False  # whether `rebuild` also needs the residual, which is not saved
+    rebuilder: Rebuilder | None = None  # of the first result
 
 
 class _Recipe(NamedTuple):
@@ -220,9 +217,7 @@ class _Recipe(NamedTuple):
     options: tuple[Any, ...]
     pick_results: Callable[[Sequence[Tensor | None]], Any]
     constant: int | None
-    rebuild: Callable[..., Tensor] | None
-    pick_sources: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]] | None
-    adds_residual: bool
+    rebuilder: Rebuilder | None
 
 
 class Operation:
@@ -249,13 +244,12 @@ class Operation:
             run, recipe, given = plan
             results = run(given)
             _save(ctx, recipe, (*given, *results, None))
-            if recording.is_on and is_recording() and recipe.rebuild is not None and recipe.pick_sources is not None:
-                sources = recipe.pick_sources((*given, *results))
-                ctx.output = Output(results[0], recipe.rebuild, sources, recipe.adds_residual)
+            if recording.observer is not None and recipe.rebuilder is not None:
+                recording.observer(ctx, recipe.rebuilder, given, results[0])
             return recipe.pick_results(results)
 
         def eager_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            ctx.output = None  # a node outlives its backward
+            ctx.record = None  # a node outlives its backward
             return None, *backward(ctx.options, saved_as(*_saved_tensors(ctx), *gradients))
 
         def op_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
@@ -266,17 +260,17 @@ class Operation:
             return *backward(ctx.options, saved_as(*_saved_tensors(ctx), *gradients[:-1])), *constants
 
         members = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
-        self.apply = compat.direct_apply(type(name, (torch.autograd.Function,), members))
+        function = type(name, (torch.autograd.Function,), members)
+        self.apply = compat.direct_apply(function)
+        if "weight" in forward.operands._fields:
+            NORM_NODES.add(compat.node_class_of(function))
         forward.op.register_autograd(op_backward, setup_context=op_context)
 
     def recipe(self, given: Any, spec: Any) -> _Recipe:
-        names, options, returned, constant, rebuild, sources, adds_residual = self.saving(given, spec)
+        names, options, returned, constant, rebuilder = self.saving(given, spec)
         pick_saved = operator.itemgetter(*[self.places[name] for name in names])
-        pick_sources = None if sources is None else operator.itemgetter(*[self.places[name] for name in sources])
         place = None if constant is None else self.places[constant]
-        return _Recipe(
-            pick_saved, options, operator.itemgetter(*range(returned)), place, rebuild, pick_sources, adds_residual
-        )
+        return _Recipe(pick_saved, options, operator.itemgetter(*range(returned)), place, rebuilder)
 
     def plan(self, path: Path, given: Any, spec: Any) -> Run:
         forward, count = self.forward.plan(path, given, spec), self.differentiable

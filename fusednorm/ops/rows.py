@@ -1,7 +1,7 @@
 """The passes of LayerNorm and RMSNorm, with an optional residual, gate and activation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from fusednorm.ops import checks, dispatch, reference
 from fusednorm.ops.cache import Run, planned, wrapped
 from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted
 from fusednorm.ops.dispatch import Path
+from fusednorm.ops.rebuilding import Rebuilder
 
 
 class RowSpec(NamedTuple):
@@ -174,21 +175,33 @@ _BACKWARD = Pass(
 forward_alone = planned(lambda spec, given: _FORWARD.plan(Path.KERNELS, given, spec))
 
 
-def _rebuilder(given: RowOperands, spec: RowSpec) -> Callable[..., Tensor] | None:
-    """Normalises the saved input, or sum, again."""
+def _rebuild(
+    spec: RowSpec, x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, *_: Any
+) -> tuple[Tensor, None]:
+    return forward_alone(spec, RowOperands(x, None, weight, bias, gate))[0], None
+
+
+def _rebuild_of_a_sum(
+    spec: RowSpec, dtypes: tuple[torch.dtype, torch.dtype],
+    total: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, *_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """Triton may order a row's sums otherwise in another build, so the same one adds zeros to the sum."""
+    if total.dtype == dtypes[0]:
+        x, residual = total, torch.full_like(total, -0.0, dtype=dtypes[1])
+    else:
+        x, residual = torch.full_like(total, -0.0, dtype=dtypes[0]), total
+    return forward_alone(spec, RowOperands(x, residual, weight, bias, gate))[0], None
+
+
+def _rebuilder(given: RowOperands, spec: RowSpec) -> Rebuilder | None:
+    """It normalises the saved input, or sum, again."""
+    place_of_gate = RowBackwardOperands._fields.index("gate")
     if given.residual is None or spec.backend == "cpu":
-        return lambda x, weight, bias, gate: forward_alone(spec, RowOperands(x, None, weight, bias, gate))[0]
-    # Triton may order a row's sums otherwise in another build, so the same one adds zeros to the sum.
+        return Rebuilder(partial(_rebuild, spec), place_of_gate, spec.backend)
     dtypes = given.x.dtype, given.residual.dtype
-    if (wider := torch.promote_types(*dtypes)) not in dtypes:
+    if torch.promote_types(*dtypes) not in dtypes:
         return None
-    place = dtypes.index(wider)
-
-    def rebuild(total: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None) -> Tensor:
-        addends = [total, torch.full_like(total, -0.0, dtype=dtypes[1 - place])]
-        return forward_alone(spec, RowOperands(addends[place], addends[1 - place], weight, bias, gate))[0]
-
-    return rebuild
+    return Rebuilder(partial(_rebuild_of_a_sum, spec, dtypes), place_of_gate, spec.backend)
 
 
 def _saving(given: RowOperands, spec: RowSpec) -> Saving:
@@ -201,8 +214,7 @@ def _saving(given: RowOperands, spec: RowSpec) -> Saving:
         options,
         returned=1 if given.residual is None else 2,
         constant="total" if is_constant else None,
-        rebuild=_rebuilder(given, spec),
-        rebuilt_from=(source, "weight", "bias", "gate"),
+        rebuilder=_rebuilder(given, spec),
     )
 
 
@@ -253,7 +265,7 @@ def plan_with_exposed_sum(given: RowOperands, spec: RowSpec) -> Run:
     _, example, _ = _allocate_forward(given, spec)
     assert example is not None
     recipe = OPERATION.recipe(given._replace(x=example.requires_grad_(), residual=None), spec)
-    recipe = recipe._replace(rebuild=_rebuilder(given, spec))
+    recipe = recipe._replace(rebuilder=_rebuilder(given, spec))
 
     def run(given: RowOperands) -> tuple[Tensor, Tensor]:
         with torch.no_grad():

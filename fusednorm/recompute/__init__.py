@@ -1,1 +1,1 @@
-"""Keeps what follows from a norm out of what autograd saves, and rebuilds it in backward."""
+"""Keeps what is cheap to make again out of what autograd saves, and rebuilds it in backward."""

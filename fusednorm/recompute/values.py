@@ -6,115 +6,193 @@ shows any earlier write that autograd could not see, such as one through `.data`
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
 
 import torch
 from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.kernels.layout import has_strides
+from fusednorm.ops.rebuilding import checksum
+from fusednorm.recompute.contexts import Context, entered, is_current
+from fusednorm.recompute.recipes import Recipe, carry_out
+from fusednorm.recompute.verifying import Checksum, checksum_from, verify
 
-# A checksum has a sum for each column of each block, so values that only swap places change it too. Few columns let
-# it read at the speed of memory.
-MOST_BLOCKS, FEWEST_WORDS, COLUMNS = 32, 2**14, 17
-_DIFFERS = (
-    "a tensor that fusednorm rebuilt for backward differs from the one that forward used. It, or a norm's input, was "
-    "probably changed through .data or under no_grad. Change it out of place, exclude its norm, or do without "
-    "recompute=True and recompute_norms."
-)
+# The program may hold its results for long, as in a list of states. Those that fall off this queue are kept.
+MOST_UNRELEASED = 32
+
+
+def _require_unchanged(tensor: Tensor, version: int) -> None:
+    """Any hook on a saved tensor switches off torch's own check."""
+    if (now := compat.version_of(tensor)) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a {tensor.dtype} tensor {list(tensor.shape)} is at version {now}; expected version {version} instead"
+        )
+
+
+class Borrowed:
+    """A tensor that autograd holds in any case, and that a recipe reads."""
+
+    __slots__ = ("nbytes", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor.detach(), compat.version_of(tensor)
+        self.nbytes = tensor.untyped_storage().nbytes()
+
+    def is_intact(self) -> bool:
+        return compat.version_of(self.tensor) == self.version and self.tensor.untyped_storage().nbytes() >= self.nbytes
+
+    def get(self) -> Tensor:
+        tensor = self.tensor
+        _require_unchanged(tensor, self.version)
+        if tensor.untyped_storage().nbytes() < self.nbytes:
+            raise RuntimeError(
+                f"recompute=True needs a {tensor.dtype} tensor {list(tensor.shape)} to rebuild another for backward, "
+                "but its memory was released, probably by sharding or offloading. Exclude the module that reads it."
+            )
+        return tensor
+
+
+class Value:
+    """It stands for a tensor that fills its storage.
+
+    It holds the original until it is released, then nothing, and then what it rebuilt. `depth` counts the values that
+    its recipe needs, one behind another.
+    """
+
+    __slots__ = (
+        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "has_norm", "readers", "recipe", "shape",
+        "storage", "strides", "tensor", "unread", "version",
+    )  # fmt: skip
+
+    def __init__(self, original: Tensor, context: Context) -> None:
+        self.tensor: Tensor | None = original.detach()
+        self.storage: torch.UntypedStorage | None = original.untyped_storage()  # None once it is released
+        self.shape, self.strides, self.dtype = original.shape, original.stride(), original.dtype
+        self.version, self.context = compat.version_of(original), context
+        self.recipe: Recipe | None = None
+        self.checksum: Checksum | None = None
+        self.depth, self.has_norm = 0, False
+        self.readers = self.unread = 0
+        self.clamps: tuple[Reader, ...] = ()  # readers of other values, for whom this one will do once it is released
+
+    def rebuild_by(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        _unreleased.values.append(weakref.ref(self))
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self.storage is tensor.untyped_storage() and self.version == compat.version_of(tensor)
+
+    def is_intact(self) -> bool:
+        return self.storage is None or self.version == compat.version_of(self.tensor)
+
+    def release(self) -> None:
+        tensor, storage, context = self.tensor, self.storage, self.context
+        if tensor is None or storage is None or storage.nbytes() != tensor.nbytes or not self.is_intact():
+            return
+        if context.stream is not None:
+            tensor.record_stream(context.stream)  # it may have been allocated on another one
+        if context.stream is None or is_current(context):
+            parts = checksum(context.backend, tensor)
+        else:
+            with entered(context):
+                parts = checksum(context.backend, tensor)
+        self.checksum, self.tensor, self.storage = checksum_from(parts), None, None
+        for clamp in self.clamps:
+            clamp.read_from(self)
+        self.clamps = ()
+
+    def get(self) -> Tensor:
+        if self.storage is not None and self.tensor is not None:
+            _require_unchanged(self.tensor, self.version)
+            return self.tensor
+        context = self.context
+        if is_current(context):
+            return self._rebuilt() if self.tensor is None else self.tensor
+        with entered(context):
+            tensor = self._rebuilt() if self.tensor is None else self.tensor
+        if context.stream is not None:
+            stream = torch.accelerator.current_stream(context.device.index)
+            stream.wait_stream(context.stream)
+            tensor.record_stream(stream)
+        return tensor
+
+    def _rebuilt(self) -> Tensor:
+        recipe = self.recipe
+        assert recipe is not None and self.checksum is not None
+        tensor, parts = carry_out(recipe)
+        is_alike = tensor.dtype == self.dtype and has_strides(tensor, self.strides)
+        if not (is_alike and tensor.untyped_storage().nbytes() == tensor.nbytes):
+            tensor, parts = tensor.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(tensor), None
+        elif tensor.stride() != self.strides:  # those of size 1 decide the layout of later results
+            tensor = tensor.as_strided(self.shape, self.strides)
+        if is_alike and isinstance(recipe, Value) and recipe.checksum is not None:
+            got = recipe.checksum  # which has been verified itself
+        else:
+            got = checksum_from(checksum(self.context.backend, tensor) if parts is None else parts)
+        verify(tensor, got, self.checksum, self.context.stream)
+        self.tensor = tensor
+        if not compat.keeps_graph():
+            # It is now held just as torch would hold it, until its last reader goes. The recipe would hold more.
+            self.recipe = None
+        return tensor
+
+    def read(self) -> Tensor:
+        """As `get`, for one of its readers. After the last, a graph that is retained lets go of what was rebuilt."""
+        tensor = self.get()
+        self.unread -= 1
+        if self.unread == 0:
+            self.unread = self.readers
+            if self.storage is None and self.recipe is not None:
+                self.tensor = None
+        return tensor
+
+
+class Reader:
+    """What a slot of an autograd node holds in place of a value, or of a view of it."""
+
+    __slots__ = ("value", "view")
+
+    def __init__(self, value: Value, tensor: Tensor) -> None:
+        shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+        self.view = None if (shape, strides, offset) == (value.shape, value.strides, 0) else (shape, strides, offset)
+        self.read_from(value)
+
+    def read_from(self, value: Value) -> None:
+        self.value = value
+        value.readers += 1
+        value.unread += 1
+
+    def get(self) -> Tensor:
+        whole = self.value.get()
+        return whole if self.view is None else whole.as_strided(*self.view)
+
+    @compat.never_compiled  # backward may run while Dynamo is watching
+    def unpack(self) -> Tensor:
+        whole = self.value.read()
+        return whole if self.view is None else whole.as_strided(*self.view)
 
 
 class _Unreleased(threading.local):
     def __init__(self) -> None:
-        self.values = weakref.WeakSet["Value"]()
+        self.values: deque[weakref.ref[Value]] = deque(maxlen=MOST_UNRELEASED)
 
 
 _unreleased = _Unreleased()
 
 
-def check_version(tensor: Tensor, version: int, description: str) -> None:
-    """Any hook on a saved tensor switches off torch's own check."""
-    (now,) = compat.versions([tensor])
-    if now != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"{description} is at version {now}; expected version {version} instead"
-        )
-
-
-def _checksum(storage: torch.UntypedStorage) -> Tensor:
-    word = next(dtype for dtype in (torch.int64, torch.int32, torch.int16) if storage.nbytes() % dtype.itemsize == 0)
-    words = torch.empty(0, dtype=word, device=storage.device).set_(storage)
-    blocks = min(MOST_BLOCKS, 2 + len(words) // FEWEST_WORDS // 2 * 2)
-    rows = len(words) // (blocks * COLUMNS)
-    whole, rest = words.tensor_split([blocks * rows * COLUMNS])
-    return torch.cat([whole.view(blocks, rows, COLUMNS).sum(1, dtype=word).view(-1), rest])
-
-
-def _require_equal(got: Tensor, want: Tensor) -> None:
-    def check() -> None:
-        if not torch.equal(got, want):
-            raise RuntimeError(_DIFFERS)
-
-    if got.is_cuda and torch.cuda.is_current_stream_capturing():
-        compat.assert_on_the_device((got == want).all(), _DIFFERS)
-    elif got.is_cpu or not compat.after_backward(check):  # so that the host does not wait in the middle of backward
-        check()
-
-
-def _current_stream(device: torch.device) -> torch.Stream | None:
-    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
-
-
 def release_the_unreachable() -> None:
-    for value in [value for value in _unreleased.values if compat.is_sole_owner(value.storage)]:
-        _unreleased.values.discard(value)
-        value.checksum, value.storage = _checksum(value.storage), None  # type: ignore[arg-type]
-
-
-class Value:
-    """It stands for a dense tensor. `depth` counts the other values that `make` needs, one behind the other."""
-
-    def __init__(self, base: Tensor, make: Callable[[], Tensor], depth: int) -> None:
-        self.make, self.depth, self.device = make, depth, base.device
-        self.shape, self.strides, self.dtype = base.shape, base.stride(), base.dtype
-        self.witness, (self.version,) = compat.witness_of(base), compat.versions([base])
-        self.storage: torch.UntypedStorage | None = base.untyped_storage()
-        self.memory, self.checksum = compat.memory_of(base), torch.empty(0)
-        self.readers = weakref.WeakSet["Dropped"]()  # those that backward has yet to reach
-        self.ready: tuple[Tensor, torch.Stream | None] | None = None
-        _unreleased.values.add(self)
-
-    def get(self) -> Tensor:
-        """It is rebuilt once for all its readers on a stream. The caller must not write to it."""
-        check_version(self.witness, self.version, f"a {self.dtype} tensor {list(self.shape)}")
-        if (storage := self.storage) is not None:
-            return self.witness.new_empty(0).set_(storage, 0, self.shape, self.strides)
-        stream = _current_stream(self.device)
-        # A reader on another stream would have to wait for that copy, and keep its memory from being used again.
-        if self.ready is not None and self.ready[1] == stream:
-            return self.ready[0]
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            rebuilt = self.make()
-            is_alike = rebuilt.dtype == self.dtype and has_strides(rebuilt, self.strides)
-            if not (is_alike and rebuilt.untyped_storage().nbytes() == rebuilt.nbytes):
-                rebuilt = rebuilt.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(rebuilt)
-            _require_equal(_checksum(rebuilt.untyped_storage()), self.checksum)
-        self.ready = (rebuilt, stream) if self.readers else None
-        return rebuilt
-
-
-class Dropped:
-    """What autograd holds in place of a view of a value."""
-
-    def __init__(self, tensor: Tensor, value: Value) -> None:
-        self.value, self.view = value, (tensor.shape, tensor.stride(), tensor.storage_offset())
-        value.readers.add(self)
-
-    def unpack(self) -> Tensor:
-        value = self.value
-        whole = value.get()
-        value.readers.discard(self)
-        if not value.readers:
-            value.ready = None
-        return whole.as_strided(*self.view)
+    queue, use_count = _unreleased.values, compat.storage_use_count
+    for _ in range(len(queue)):
+        reference = queue.popleft()
+        if (value := reference()) is None or value.storage is None:
+            continue
+        # Its own tensor and storage are the two users. A launch must not move into or out of a CUDA graph.
+        context = value.context
+        if use_count(compat.address_of(value.storage)) == 2 and (
+            context.stream is None or context.is_capturing == torch.cuda.is_current_stream_capturing()
+        ):
+            value.release()
+        else:
+            queue.append(reference)

@@ -42,10 +42,10 @@ def test_exclude(cpu, exclude):
     assert set(calls) == {"rows_forward", "rows_backward"}
 
 
-def test_recompute_reaches_what_follows_the_last_norm(cpu):
+def test_recompute(cpu):
     plain, module = Late(), Late()
     trainer(ConvertNorms()).fit(plain, batches())
     with primitive_calls() as calls:
         trainer(ConvertNorms(recompute=True)).fit(module, batches())
-    assert calls.count("rows_forward") == calls.count("channels_forward") == 2 * len(batches())
+    assert calls.count("channels_rebuild") == len(batches())
     torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=0)

@@ -77,8 +77,8 @@ def test_as_rows_it_may_be_written_to_recomputed_and_differentiated_twice(cpu, a
     x, weight, bias = leaves = [t.requires_grad_() for t in (randn(16, 6, 2, dtype=F64), *affine(6, dtype=F64))]
     for after in torch.relu_, torch.sin:
         with on_kernels("rows_backward"), fusednorm.recompute_norms():
-            got = torch.autograd.grad(after(fn.group_norm(x, 2, weight, bias)).exp().sum(), leaves)
-        want = torch.autograd.grad(after(F.group_norm(x, 2, weight, bias)).exp().sum(), leaves)
+            got = torch.autograd.grad(fn.rms_norm(after(fn.group_norm(x, 2, weight, bias)).exp(), (2,)).sum(), leaves)
+        want = torch.autograd.grad(F.rms_norm(after(F.group_norm(x, 2, weight, bias)).exp(), (2,)).sum(), leaves)
         torch.testing.assert_close(got, want)
     assert torch.autograd.gradgradcheck(lambda x, w, b: fn.group_norm(x, 2, w, b), leaves, fast_mode=True)
 

@@ -1,5 +1,6 @@
 """The channel kernels give one result, whether a call's two sweeps take one, two or three launches."""
 
+import gc
 from dataclasses import replace
 from functools import partial
 
@@ -104,11 +105,13 @@ def test_a_rebuilt_output_and_a_second_run_keep_the_bits(launches_each_way, layo
     leaves = [t.requires_grad_() for t in (arrange(randn(*shape, offset=5)), *affine(shape[1]))]
 
     def loss():
-        return fn.batch_norm(leaves[0], None, None, *leaves[1:], True, activation="silu").sin().sum()
+        y = fn.batch_norm(leaves[0], None, None, *leaves[1:], True, activation="silu").sin()
+        gc.collect()  # the interpreter's closures hold a launch's arguments in a cycle
+        return fn.rms_norm(y, y.shape[-1:]).sum()
 
     with helpers.primitive_calls() as calls:
         rebuilt = torch.autograd.grad(fusednorm.recompute_norms()(loss)(), leaves)
-    assert calls.count("channels_forward") == 2 and all(map(torch.equal, rebuilt, torch.autograd.grad(loss(), leaves)))
+    assert calls.count("channels_rebuild") == 1 and all(map(torch.equal, rebuilt, torch.autograd.grad(loss(), leaves)))
 
 
 @pytest.mark.parametrize("arrange", [torch.clone, channels_last])
@@ -132,8 +135,8 @@ def test_a_short_reduction_is_one_launch_each_way_and_saves_only_its_input(launc
     x = randn(*shape, offset=1e4)
     assert_parity(partial(getattr(fusednorm, name), dim=dim), partial(getattr(torch, name), dim=dim), x)
     assert launches == ["moments_kernel", "moments_backward_kernel"]
-    saved = getattr(fusednorm, name)(x.requires_grad_(), dim)[0].grad_fn.saved_tensors
-    assert [t.shape for t in saved if t is not None] == [x.shape]
+    spread, _ = getattr(fusednorm, name)(x.requires_grad_(), dim)
+    assert [t.shape for t in spread.grad_fn.saved_tensors if t is not None] == [x.shape]
 
 
 def test_long_rows_keep_their_state_for_backward(launches):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fusednorm
+import helpers
 from cases import CASES
 from fusednorm import functional as fn
 from fusednorm.ops import cache, dispatch
@@ -36,6 +37,7 @@ def test_later_calls_reuse_the_plans_which_keep_no_tensor(backend, routed, name)
     storages = [weakref.ref(t.untyped_storage()) for t in (*inputs, *step(name, inputs))]
     del inputs
     gc.collect(1)
+    torch.ones(1, device=helpers.DEVICE, requires_grad=True).sum().backward()  # the device's thread then lets go
     assert not any(storage() is not None for storage in storages)
     step(name, CASES[name].inputs(offset=1))
     assert len(routed) == 2
@@ -156,7 +158,7 @@ LAYERS = [
     "ops.traced",
     "ops.subclasses",
     "ops.cache",
-    "ops.outputs",
+    "ops.rebuilding",
     "ops.define",
     "ops.rows",
     "ops.channels",
@@ -169,8 +171,15 @@ LAYERS = [
     "ops",
     "moments",
     "functional",
-    "recompute.values",
+    "recompute.nodes",
     "recompute.recipes",
+    "recompute.contexts",
+    "recompute.verifying",
+    "recompute.values",
+    "recompute.notes",
+    "recompute.norms",
+    "recompute.lineage",
+    "recompute.walk",
     "recompute.dropping",
     "recompute",
     "graph.nodes",

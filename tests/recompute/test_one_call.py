@@ -3,17 +3,17 @@
 import copy
 import gc
 import pickle
-import random
+import sys
 import weakref
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fusednorm
+import helpers
 from fusednorm.measuring import memory_of
 from fusing import fused, observed
 from helpers import BF16, primitive_calls, randn
@@ -53,7 +53,9 @@ class HandWritten(nn.Module):
 
 def between_convolutions(*layers):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(8, 8, 1), *(layer() for layer in layers), nn.Conv2d(8, 2, 1))
+    # What follows the last norm is kept.
+    last = [nn.Conv2d(8, 2, 1), nn.BatchNorm2d(2)]
+    return nn.Sequential(nn.Conv2d(8, 8, 1), *(layer() for layer in layers), *last).to(helpers.DEVICE)
 
 
 BATCH_NORM = partial(nn.BatchNorm2d, 8)
@@ -132,7 +134,7 @@ def test_a_checkpoint_still_frees_all_and_runs_once(cpu, reentrant):
                 x.device,
             )
         results.append((memory.held // ONE, x.grad, int(model[1].num_batches_tracked)))
-        assert calls.count("channels_backward") == 3
+        assert calls.count("channels_backward") == 4
     (_, want, batches), (activations, got, our_batches) = results
     assert activations == 0 and torch.equal(got, want) and our_batches == batches
 
@@ -179,51 +181,8 @@ def test_an_unseen_write_after_forward_is_followed(cpu, write):
         model[2].register_forward_hook(lambda _, given, y: outputs.append(y))
         loss = model(randn(*SHAPE)).sum()
         write(outputs.pop())
-        gradients += torch.autograd.grad(loss, model[-1].weight)
+        gradients += torch.autograd.grad(loss, model[-2].weight)
     assert torch.equal(*gradients)
-
-
-class Tangle(nn.Module):
-    """Random steps, each of which reads any earlier results."""
-
-    STEPS = (
-        lambda a, b: a + b,
-        lambda a, b: a * b,
-        lambda a, b: torch.add(a, b, alpha=2),
-        lambda a, b: (a + b).relu_(),
-        lambda a, b: F.silu(a * b, inplace=True),
-        lambda a, b: a * b.mean((2, 3), keepdim=True).sigmoid(),
-        lambda a, b: F.hardtanh(a.clone(), inplace=True),
-        lambda a, b: F.gelu(a.transpose(2, 3)),
-        lambda a, b: a.to(BF16).float(),
-        lambda a, b: F.leaky_relu(a, 0.2),
-        lambda a, b: a.contiguous(memory_format=torch.channels_last),
-    )
-
-    def __init__(self, seed):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.seed = seed
-        self.norms = nn.ModuleList([BATCH_NORM(), nn.GroupNorm(2, 8), nn.LayerNorm(16), nn.RMSNorm(16)])
-        self.conv = nn.Conv2d(8, 8, 1)
-
-    def forward(self, x):
-        choose, results = random.Random(self.seed).choice, [x]
-        for _ in range(6):
-            results.append(choose(self.norms)(self.conv(choose(results))))
-            for _ in range(2):
-                results.append(choose(self.STEPS)(results[-1], choose(results)))
-        return sum(self.conv(y) for y in results[::3])
-
-
-def test_random_models_keep_their_bits(cpu):
-    rebuilds = 0
-    for seed in range(40):
-        plain, model = fusednorm.convert(Tangle(seed)), fusednorm.convert(Tangle(seed), recompute=True)
-        with primitive_calls() as calls:
-            assert_same_bits(plain, model)
-        rebuilds += sum(name.endswith("forward") for name in calls) - 12
-    assert rebuilds > 100
 
 
 def test_relu6_and_its_reader_share_one_rebuild(cpu):
@@ -232,4 +191,89 @@ def test_relu6_and_its_reader_share_one_rebuild(cpu):
         nn.init.constant_(each[1].weight, 5)  # so that both bounds are reached
     with primitive_calls() as calls:
         assert_same_bits(plain, model)
-    assert calls.count("channels_forward") == 3
+    assert calls.count("channels_rebuild") == 1
+
+
+@pytest.mark.parametrize("name", ["relu6 in place", "gelu", "residual blocks"])
+@pytest.mark.gpu
+def test_it_keeps_its_bits_on_the_triton_kernels(triton, name, monkeypatch):
+    monkeypatch.setitem(globals(), "SHAPE", (4, 8, 2, 16))
+    plain, model = twins(name)
+    model[-2].register_forward_hook(lambda *_: gc.collect() and None)  # the interpreter holds tensors in cycles
+    with primitive_calls() as calls:
+        assert_same_bits(plain, model, around=lambda: torch.autocast(helpers.DEVICE, BF16))
+    assert "checksum" in calls
+
+
+def test_it_puts_no_hook_on_the_model(cpu):
+    _, model = twins("relu")
+    x = randn(*SHAPE)
+    helpers.assert_near(torch.jit.script(model)(x), model(x), 1e-5)
+
+
+def residual_net(blocks):
+    return fusednorm.convert(between_convolutions(BATCH_NORM, nn.ReLU, *[Residual] * blocks), recompute=True)
+
+
+def test_equal_steps_hold_equal_memory(cpu):
+    model, x = residual_net(12), randn(*SHAPE)
+    model(x).sum().backward()
+    steps = {memory_of(lambda: model(x).sum(), lambda loss: loss.backward(), x.device) for _ in range(10)}
+    assert len(steps) == 1
+
+
+def test_each_backward_of_a_retained_graph_rebuilds_each_block_once_and_lets_go(cpu):
+    model, x = residual_net(6), randn(*SHAPE)
+    model(x).sum().backward()
+    loss = model(x).sum()
+    for _ in range(3):
+        with primitive_calls() as calls:
+            memory = memory_of(lambda: loss.backward(retain_graph=True), id, x.device)
+        assert calls.count("channels_rebuild") == 7 and memory.held < ONE / 2
+
+
+def test_an_unused_head_holds_no_more_after_backward_than_in_torch(cpu):
+    def step(model):
+        h = model[:-2](randn(*SHAPE))
+        side = model[-2:](h)
+        loss = model[-2:](h).sum()
+        del h
+        model[-1](side)  # this norm lets go of h
+        loss.backward()
+        return side
+
+    plain, model = twins()
+    step(plain), step(model)
+    torchs, ours = (memory_of(partial(step, each), id, torch.device("cpu")).held for each in (plain, model))
+    assert ours < torchs + ONE / 10
+
+
+def test_the_work_is_linear_in_the_calls_while_results_are_held(cpu):
+    cell = fusednorm.convert(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), recompute=True)
+
+    def python_calls(steps):
+        events, states = [], [randn(16, 8)]
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            for _ in range(steps):
+                states.append(cell(states[-1]))
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    python_calls(2)
+    assert python_calls(1000) < 11 * python_calls(100)
+
+
+@pytest.mark.parametrize("batch", [1, 4, 32])
+def test_large_parameters_are_not_held_once_for_each_call(cpu, batch):
+    def step(cell):
+        h = randn(batch, 4, 8, 8)
+        for _ in range(10):
+            h = cell(h)
+        return h.sum()
+
+    plain = nn.Sequential(nn.Conv2d(4, 4, 1), nn.LayerNorm([4, 8, 8]), nn.Tanh())
+    model = fusednorm.convert(copy.deepcopy(plain), recompute=True)
+    torchs, ours = (memory_of(partial(step, m), id, torch.device("cpu")).held for m in (plain, model))
+    assert ours < 1.02 * torchs

@@ -1,0 +1,45 @@
+"""What the norms offer to `recompute/`: a call after each forward, a way to rebuild the result, and checksums."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusednorm import kernels
+from fusednorm.kernels.contracts import ChecksumLaunch
+
+
+class Rebuilder(NamedTuple):
+    """`run(x, other, weight, bias, residual, activation)` returns the norm's result, and its checksum or None.
+
+    `x` is the first tensor that the norm's node has saved, and `other` is the statistics or the gate.
+    """
+
+    run: Callable[..., tuple[Tensor, Tensor | None]]
+    place_of_other: int  # among the saved tensors
+    backend: str
+    needs_residual: bool = False  # which forward added, and did not save
+    takes_steps: bool = False  # whether `run` can add a residual and apply an activation that torch did separately
+
+
+class _Recording(threading.local):
+    # Each norm's autograd Function calls `observer(node, rebuilder, operands, y)` at the end of its forward.
+    observer: Callable[[Any, Rebuilder, Any, Tensor], None] | None = None
+
+
+recording = _Recording()
+# The classes of the norms' autograd nodes.
+NORM_NODES: set[type] = set()
+
+
+@lru_cache(512)
+def _checksum_launch(backend: str, device: torch.device, dtype: torch.dtype, count: int) -> ChecksumLaunch:
+    return kernels.load(backend).checksum(torch.empty((), dtype=dtype, device=device).expand(count))
+
+
+def checksum(backend: str, tensor: Tensor) -> Tensor:
+    """Returns the parts of the checksum of a tensor that fills its storage. Its device must be the current one."""
+    return _checksum_launch(backend, tensor.device, tensor.dtype, tensor.numel())(tensor)

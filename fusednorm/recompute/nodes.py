@@ -1,0 +1,70 @@
+"""The allow list: those of autograd's nodes that recomputing may read or change. It only walks past any other."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fusednorm import compat
+
+Edge = tuple[Any, int]  # an autograd node, and which of its results
+
+# For each name of a saved tensor that may be dropped, the nodes that save one under that name.
+_SAVERS = {
+    "input": "Convolution CudnnBatchNorm MiopenBatchNorm NativeBatchNorm NativeGroupNorm NativeLayerNorm FusedRmsNorm",
+    "self": """
+        Mm Bmm Mul Div Pow Sin Cos Abs Var Std VarMean LinalgVectorNorm Gather
+        Gelu Silu Mish Hardswish Hardsigmoid Hardtanh LeakyRelu Elu Softplus PreluKernel Glu
+        AvgPool2D AvgPool3D AdaptiveAvgPool2D AdaptiveAvgPool3D AdaptiveMaxPool2D AdaptiveMaxPool3D
+        MaxPool2DWithIndices MaxPool3DWithIndices
+        ReflectionPad1D ReflectionPad2D ReflectionPad3D ReplicationPad1D ReplicationPad2D ReplicationPad3D
+    """,
+    "other": "Mul Div",
+    "mat1": "Addmm",
+    "mat2": "Mm Bmm Addmm",
+    "result": "Relu Sigmoid Tanh",
+    **dict.fromkeys(
+        ("query", "key", "value"),
+        """
+        ScaledDotProductFlashAttention ScaledDotProductFlashAttentionForCpu
+        ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention
+        """,
+    ),
+}
+
+
+def _slots_by_node() -> dict[type, tuple[str, ...]]:
+    slots: dict[type, tuple[str, ...]] = {compat.node_class("LeakyRelu", overload=1): ("result",)}
+    for slot, names in _SAVERS.items():
+        for kind in map(compat.node_class, names.split()):
+            if compat.has_slot(kind, slot):
+                slots[kind] = (*slots.get(kind, ()), slot)
+    return slots
+
+
+SLOTS = _slots_by_node()
+
+
+class ActivationNode(NamedTuple):
+    function: Callable[..., Tensor]
+    options: tuple[str, ...] = ()  # the function's keywords, which the node saves under the same names
+    # An inexact one's last bits may depend on how its argument lies in memory.
+    is_exact: bool = False
+
+
+ADD, MUL, CLAMP = compat.node_class("Add"), compat.node_class("Mul"), compat.node_class("Hardtanh")
+CAST, CLONE = compat.node_class("ToCopy"), compat.node_class("Clone")
+RESHAPES = set(map(compat.node_class, ("Alias", "View", "UnsafeView", "ReshapeAlias")))
+TRANSPOSE, PERMUTE = compat.node_class("Transpose"), compat.node_class("Permute")
+ACTIVATIONS = {
+    compat.node_class("Relu"): ActivationNode(torch.relu, is_exact=True),
+    CLAMP: ActivationNode(F.hardtanh, ("min_val", "max_val"), is_exact=True),
+    compat.node_class("LeakyRelu"): ActivationNode(F.leaky_relu, ("negative_slope",), is_exact=True),
+    compat.node_class("LeakyRelu", overload=1): ActivationNode(F.leaky_relu, ("negative_slope",), is_exact=True),
+    compat.node_class("Hardswish"): ActivationNode(F.hardswish),
+    compat.node_class("Silu"): ActivationNode(F.silu),
+    compat.node_class("Mish"): ActivationNode(F.mish),
+    compat.node_class("Gelu"): ActivationNode(F.gelu, ("approximate",)),
+}

@@ -1,0 +1,150 @@
+"""Walks back through the part of autograd's graph that is new, and drops the saved tensors that can be rebuilt."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusednorm import compat
+from fusednorm.ops.checks import FLOATS
+from fusednorm.ops.rebuilding import NORM_NODES
+from fusednorm.recompute import nodes
+from fusednorm.recompute.contexts import Context
+from fusednorm.recompute.lineage import lineage_of, was_written_unseen
+from fusednorm.recompute.norms import record_of
+from fusednorm.recompute.notes import VISITED, borrow, note_held, note_value, value_at
+from fusednorm.recompute.values import Reader, Value
+
+
+def new_nodes(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """Returns the listed nodes behind the tensors that no earlier walk has passed, oldest first."""
+    found = []
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor is not None]
+    while pending:
+        node = pending.pop()
+        if node is None or not (edges := node.next_functions) or VISITED in (metadata := node.metadata):
+            continue
+        metadata[VISITED] = True
+        for earlier, _ in edges:
+            pending.append(earlier)
+        if type(node) in nodes.SLOTS or type(node) in NORM_NODES:
+            found.append(node)
+    return sorted(found, key=compat.age_of)
+
+
+@compat.never_compiled
+def _hand_over(readers: list[Reader], _: Tensor) -> Reader:
+    """Autograd keeps a slot's pack hook after it has let go of what the hook gave, so the hook must not hold that."""
+    return readers.pop()
+
+
+def _replace(slot: Any, value: Value, tensor: Tensor) -> Reader:
+    reader = Reader(value, tensor)
+    slot.register_hooks(partial(_hand_over, [reader]), Reader.unpack)
+    return reader
+
+
+def _is_a_backup(tensor: Tensor, saver: Any) -> bool:
+    """A step in place saves a copy of its operand, and then writes over the original."""
+    maker: Any = tensor.grad_fn
+    return type(maker) is nodes.CLONE and maker is not saver and saver.next_functions[0] == maker.next_functions[0]
+
+
+def _holds_exactly(dtype: torch.dtype, number: float) -> bool:
+    is_small_integer = number % 1 == 0 and abs(number) <= 256
+    return is_small_integer or torch.tensor(number, dtype=dtype, device="cpu").item() == number
+
+
+class Walk:
+    """One norm's walk. A tensor under `fewest_bytes` would cost more in launches than it saves."""
+
+    def __init__(self, context: Context, fewest_bytes: int) -> None:
+        self.context, self.fewest_bytes = context, fewest_bytes
+
+    def visit(self, found: list[Any]) -> None:
+        clamps = []
+        for node in found:
+            if type(node) in NORM_NODES:
+                self._visit_norm(node)
+            elif type(node) is nodes.CLAMP:  # it comes last, since it can share what its readers have dropped
+                clamps.append(node)
+            else:
+                for name in nodes.SLOTS[type(node)]:
+                    if (tensor := compat.saved_tensor(node, name)) is not None:
+                        self._drop(node, compat.slot_of(node, name), tensor)
+        for node in clamps:
+            self._visit_clamp(node)
+
+    def _visit_norm(self, node: Any) -> None:
+        saved = dict(enumerate(compat.saved_tensors_with_slots(node)))
+        # The record needs its sources first, since the node may have saved its own result too.
+        if saved and (record := record_of(node)) is not None:
+            x_slot, x = saved.pop(0)
+            other_slot, other = saved.pop(record.rebuilder.place_of_other)
+            x_source = None if x is None else self._drop(node, x_slot, x) or borrow(x)
+            other_source = None if other is None else self._drop(node, other_slot, other) or borrow(other)
+            if x_source is not None and (other is None or other_source is not None):
+                record.sources = x_source, other_source
+        for slot, tensor in saved.values():
+            if tensor is not None:
+                self._drop(node, slot, tensor)
+
+    def _visit_clamp(self, node: Any) -> None:
+        """A clamp's backward only asks which values lay between its bounds, and its result shows that as well."""
+        if (tensor := compat.saved_tensor(node, "self")) is None:
+            return
+        slot, result = compat.slot_of(node, "self"), value_at(node, 0)
+        bounds = compat.saved_option(node, "min_val"), compat.saved_option(node, "max_val")
+        if (
+            result is not None
+            and compat.is_ordinary(tensor)
+            and (tensor.stride(), tensor.storage_offset(), tensor.dtype) == (result.strides, 0, result.dtype)
+            and all(_holds_exactly(result.dtype, bound) for bound in bounds)
+        ):
+            reader = _replace(slot, Value(tensor, self.context), tensor)
+            if result.storage is None:
+                reader.read_from(result)
+            else:  # the program could still write to the result
+                result.clamps += (reader,)
+        else:
+            self._drop(node, slot, tensor)
+
+    def _drop(self, saver: Any, slot: Any, tensor: Tensor) -> Reader | None:
+        """Returns what the slot holds instead, or None if it keeps its tensor."""
+        if tensor.grad_fn is None or not compat.is_ordinary(tensor):
+            return None
+        base = compat.base_of(tensor)
+        if base is not tensor and not compat.is_plain_view(tensor, base):
+            return None
+        if (node := base.grad_fn) is None:
+            return None
+        if (value := value_at(node, base.output_nr)) is not None:
+            return _replace(slot, value, tensor) if value.holds(base) else None
+        if (value := self._new_value(base, _is_a_backup(base, saver))) is not None:
+            return _replace(slot, value, tensor)
+        note_held((node, base.output_nr), slot.data if base is tensor else base)
+        return None
+
+    def _new_value(self, tensor: Tensor, is_a_backup: bool) -> Value | None:
+        edge: Any = (tensor.grad_fn, tensor.output_nr)
+        fills_its_storage = self.fewest_bytes <= tensor.nbytes == tensor.untyped_storage().nbytes()
+        if not (fills_its_storage and tensor.dtype in FLOATS and tensor.device == self.context.device):
+            return None
+        lineage = lineage_of(edge)
+        if lineage is None or not lineage.has_norm or was_written_unseen(lineage, tensor, is_a_backup):
+            return None
+        value, recipe = Value(tensor, self.context), lineage.recipe
+        value.depth, value.has_norm = lineage.depth, lineage.has_norm
+        note_value(*edge, value)
+        if type(edge[0]) is nodes.CAST:
+            # Autocast makes a copy of a norm's result for each layer that reads it. One rebuild serves them all.
+            source, place = edge[0].next_functions[0]
+            key = (place, value.dtype, value.strides)
+            if (first := value_at(source, key)) is not None and first.is_intact():
+                recipe = first
+            else:
+                note_value(source, key, value)
+        value.rebuild_by(recipe)
+        return value
