@@ -16,6 +16,9 @@ from triton.backends.compiler import GPUTarget
 import fusednorm
 from cases import CASES
 from fusednorm import functional as fn
+from fusednorm import kernels
+from fusednorm.kernels.contracts import ChannelNorm, RebuildOperands, Source
+from fusednorm.kernels.layout import norm_view
 from fusednorm.kernels.triton import cards
 from fusednorm.kernels.triton.launch import Build, direct_devices
 from fusednorm.ops import dispatch
@@ -35,6 +38,16 @@ def case(name, shape, dtype, arrange=lambda x: x):
     differentiate(CASES[name].fused, *(arrange(x) if x.dim() > 1 else x for x in CASES[name].inputs(shape, dtype)))
 
 
+def rebuilt(x, norm, *others):
+    """Nothing is computed, so the checksums are not compared."""
+    with fusednorm.recompute_norms(), mock.patch("fusednorm.recompute.values.verify"):
+        differentiate(lambda x, *others: fn.rms_norm(norm(x * x, *others).sin(), x.shape[-1:]), x, *others)
+
+
+def residual_block(h, weight, bias):
+    return fn.batch_norm(h, None, None, weight, bias, True).add_(h).relu_()
+
+
 def each_arrangement():
     for rules in ARRANGEMENTS.values():
         with mock.patch.object(cards, "on_trial", replace(cards.Rules(), **rules)):
@@ -49,6 +62,7 @@ def every_kernel():
         case("batch_norm_add_relu", (3, 16, 64), BF16, channels_last)
     case("var_mean", (5000, 2), F16)
     case("channel_layer_norm", (3, 16, 64), BF16)
+    rebuilt(channels_last(torch.empty(3, 16, 64, dtype=BF16)), residual_block, torch.empty(16), torch.empty(16))
 
 
 def every_option():
@@ -65,6 +79,8 @@ def every_option():
     with mock.patch.object(cards, "on_trial", replace(cards.Rules(), forward_affine_late=1, backward_stages=3)):
         case("layer_norm", (3, 512), BF16)
     case("group_norm_silu", (3, 20, 64), BF16)
+    rebuilt(torch.empty(3, 6, 35, dtype=F64), lambda h: fn.group_norm(h, 2, activation="silu"))
+    rebuilt(torch.empty(3, 16, 49, dtype=F16), lambda h: fn.batch_norm(h, None, None, training=True))
     fn.layer_norm(torch.empty(3 * 256 + 1)[1:].view(3, 256), (256,))
     case("add_rms_norm", (3, 250), BF16)
     case("ada_layer_norm", (3, 5, 256), BF16)
@@ -95,6 +111,11 @@ def every_option():
     huge = torch.empty(2**11, 2**10, 2**10 + 8, dtype=BF16)  # never touched, so never resident
     differentiate(lambda x: fn.batch_norm(x, None, None, training=True), huge)
     differentiate(lambda x: fusednorm.var(x, (0, 2)), huge)
+    given, norm = (
+        RebuildOperands(huge, None, None, None, weight),
+        ChannelNorm(norm_view(huge.shape, huge.stride(), 0), Source.STATS),
+    )
+    kernels.load("triton").channels_rebuild(norm, True, given, huge)(*given, huge)
 
 
 class StubLauncher:

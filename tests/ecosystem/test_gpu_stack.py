@@ -1,6 +1,7 @@
 """Graphs, streams and NCCL. With no GPU, those that can run in the interpreter do."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -87,3 +88,67 @@ def test_training_tracks_torch_step_by_step(triton):
         curves.append(torch.stack(losses))
     assert_near(*curves, 1e-4)
     assert curves[0][-1] < curves[0][0] / 4
+
+
+def recomputing_blocks():
+    layers = [layer for _ in range(3) for layer in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())]
+    plain = nn.Sequential(*layers).cuda()
+    return fusednorm.convert(copy.deepcopy(plain)), fusednorm.convert(plain, recompute=True)
+
+
+def gradients(model, y):
+    return torch.autograd.grad(y.square().sum(), list(model.parameters()))
+
+
+@needs_cuda
+def test_only_the_first_backward_of_a_recomputing_model_waits(triton):
+    (plain, model), x = recomputing_blocks(), image()
+    gradients(model, model(x))
+    with primitive_calls() as calls, mock.patch.object(torch.Event, "synchronize", side_effect=AssertionError):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            got = gradients(model, model(x))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert calls.count("channels_rebuild") == 2
+    torch.testing.assert_close(got, gradients(plain, plain(x)))
+
+
+@needs_cuda
+def test_a_later_unseen_write_is_reported_by_the_next_backward(triton):
+    (_, model), x = recomputing_blocks(), image()
+    gradients(model, model(x))
+    with model[2].register_forward_hook(lambda _, given, y: (y.data.mul_(2), None)[1]):
+        y = model(x)
+    with pytest.raises(RuntimeError, match="in this or a recent backward pass"):
+        gradients(model, y)
+        torch.cuda.synchronize()
+        gradients(model, model(x))
+
+
+@needs_cuda
+def test_recomputing_on_a_side_stream_and_in_a_graphed_callable(triton):
+    (plain, model), x, side = recomputing_blocks(), image(), torch.cuda.Stream()
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(model), (x,))
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        hidden = model[:4](x)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.stream(side):
+        y = model[4:](hidden)
+    torch.cuda.current_stream().wait_stream(side)
+    got = gradients(model, y), gradients(graphed, graphed(x))
+    torch.testing.assert_close(got, (gradients(plain, plain(x)),) * 2)
+
+
+@needs_cuda
+def test_converting_and_calling_a_cpu_model_leaves_cuda_alone():
+    script = """
+import torch, torch.utils._triton, fusednorm
+class MyNorm(torch.nn.Module):
+    def forward(self, x):
+        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-5).rsqrt()
+fusednorm.convert(model := MyNorm())(torch.randn(4, 8))
+print(torch.cuda.is_initialized(), fusednorm.explain(model).endswith("1 of 1 fused"), torch.utils._triton.has_triton())
+"""
+    assert helpers.run_python("-c", script).stdout.split() == ["False", "True", "True"]
