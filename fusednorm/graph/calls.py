@@ -35,7 +35,8 @@ def fused_frozen(
     dtype: torch.dtype, options: Any, x: Tensor, residual: Tensor | None, *by_channel: Any, **_: Any
 ) -> Tensor:
     flat = (tensor if tensor is None or tensor.dim() == 1 else tensor.flatten() for tensor in by_channel)
-    return in_a_graph(*decoded(options, x.to(dtype), residual, *flat))
+    call, given = decoded(options, x.to(dtype) if dtype is torch.float64 else x, residual, *flat)
+    return in_a_graph(call._replace(out_dtype=dtype), given)
 
 
 def _of_rows(match: Match) -> tuple[Any, ...]:

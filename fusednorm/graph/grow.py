@@ -171,6 +171,14 @@ def _saves_a_residual_that_others_hold(match: Match) -> bool:
     return match.last.needs_gradient and (not residual.is_new or is_exposed(residual, replaced_by(match)))
 
 
+def _saves_a_frozen_norms_input(match: Match) -> bool:
+    """A scale and a shift need no input in backward, and a ReLU needs only its result."""
+    if match.call is None or match.call.from_input or not match.last.needs_gradient or not match.absorbed:
+        return False
+    weight = match.given.weight
+    return (weight is None or not weight.needs_gradient) and match.activation.name not in (None, "relu")
+
+
 def _fault(calls: list[Node], match: Match, earlier: list[Match]) -> str | None:
     """Why the fused call might differ from the calls that it would replace."""
     for other in earlier:
@@ -183,6 +191,8 @@ def _fault(calls: list[Node], match: Match, earlier: list[Match]) -> str | None:
         return "a value inside it leaves the graph, or has a hook"
     if _saves_a_residual_that_others_hold(match):
         return "it would save a residual that torch does not, and that the caller could overwrite"
+    if _saves_a_frozen_norms_input(match):
+        return "it would save the input of a frozen norm, which torch need not"
     if _crosses_a_write(calls, match):
         return "an in-place operator, or a change of autocast or grad mode, comes in between"
     return "an operand is overwritten before backward" if _saves_what_is_overwritten(calls, match) else None

@@ -39,6 +39,7 @@ class ChannelNormCall(NamedTuple):
     ranks: str | None = None  # the process group that shares BatchNorm's statistics
     contiguous_on_cuda: bool = False  # as the result of torch's GroupNorm is
     order: tuple[int, ...] = ()  # of the result's dimensions in memory; by default, torch's
+    out_dtype: torch.dtype | None = None  # of BatchNorm, if it widens a half input to float32
 
 
 class MomentsCall(NamedTuple):

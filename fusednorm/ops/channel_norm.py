@@ -28,6 +28,7 @@ from fusednorm.ops.activations import activate
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.channels import ChannelSpec
+from fusednorm.ops.define import wants_grad
 from fusednorm.ops.dispatch import Path
 
 
@@ -55,7 +56,7 @@ def _spec(call: ChannelNormCall, given: ChannelOperands, activation: Activation,
     is_cumulative = call.momentum is None and given.batches is not None
     momentum = 0.0 if is_cumulative else checks.number(call.op, "momentum", call.momentum)
     _check(call, given)
-    dtype = native.autocast_dtype(x, x.dtype) if call.op == "group_norm" else x.dtype
+    dtype = native.autocast_dtype(x, x.dtype) if call.op == "group_norm" else call.out_dtype or x.dtype
     return ChannelSpec(
         op=call.op,
         groups=x.shape[1] if call.op == "instance_norm" and call.from_input else int(call.groups),
@@ -143,7 +144,9 @@ def _plan(call: ChannelNormCall, given: ChannelOperands) -> Run:
     spec = _spec(call, given, activation, backend)
     strides = strides_in_order(x.shape, spec.order) if spec.order else torch.empty_like(x, device="meta").stride()
     if not has_strides(x, strides) and compat.surely(x.numel() > 0) and not compat.transforms_active():
-        return partial(_of_a_copy, call, spec.order)
+        if not (dispatch.runs_now(path, x) and spec.order and wants_grad(*given)) or op == "instance_norm":
+            return partial(_of_a_copy, call, spec.order)
+        spec = spec._replace(copies_input=True)
     return _plan_without_a_copy(call, given, path, spec)
 
 
@@ -153,7 +156,7 @@ def _plan_without_a_copy(call: ChannelNormCall, given: ChannelOperands, path: Pa
     updates = call.from_input and given.running_mean is not None
     if not updates and small_planes.need_no_statistics(given.x, spec):
         return channels.OPERATION.plan(path, given, spec._replace(keeps_stats=False))
-    if dispatch.runs_now(path, given.x) and small_planes.suit_rows(given, spec):
+    if dispatch.runs_now(path, given.x) and not spec.copies_input and small_planes.suit_rows(given, spec):
         return small_planes.plan(path, given, spec)
     # A compiler can only rebuild the result if the statistics are an op of their own, as they are between ranks.
     in_two_ops = call.ranks is not None or (path is Path.CUSTOM_OP and synchronised.is_rebuilt(given))

@@ -39,6 +39,7 @@ from fusednorm.ops.define import (
 )
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.rebuilding import Rebuilder
+from fusednorm.ops.second_order import Backward, differentiable
 
 # The passes keep state for each channel of each sample, which a plane this small does not pay for.
 SMALL_PLANE = {"cpu": 64, "triton": 2}
@@ -58,6 +59,7 @@ class ChannelSpec(NamedTuple):
     counts: bool = False  # the kernel adds one to the count of batches
     ranks: str | None = None  # the process group that shares the statistics
     keeps_stats: bool = True  # else backward measures x again
+    copies_input: bool = False  # each pass copies x into `order`, so that the node saves the original, as torch's does
 
     @property
     def applied(self) -> Activation:
@@ -75,7 +77,8 @@ class Wanted(NamedTuple):
 
 def new_like_input(x: Tensor, spec: ChannelSpec, dtype: torch.dtype) -> Tensor:
     """It is dense. A compiler may hand over x in another order than the plan saw, which is then kept if it can be."""
-    if spec.order and has_strides(x, strides := strides_in_order(x.shape, spec.order)):
+    strides = strides_in_order(x.shape, spec.order)
+    if spec.order and (spec.copies_input or has_strides(x, strides)):
         return x.new_empty_strided(x.shape, strides, dtype=dtype)
     if spec.groups and not (x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()):
         return x.new_empty(x.shape, dtype=dtype)
@@ -195,6 +198,8 @@ def _plan_rebuild(options: tuple[ChannelSpec, Activation | None], given: Rebuild
 
     def run(given: RebuildOperands) -> tuple[Tensor, Tensor | None]:
         (x, residual, weight, bias, stats), y = given, new()
+        if not has_strides(x, strides):
+            x = x.new_empty_strided(x.shape, strides).copy_(x)
         if residual is not None and not has_strides(residual, strides):
             residual = residual.new_empty_strided(residual.shape, strides).copy_(residual)
         if spec.keeps_stats:
@@ -229,10 +234,24 @@ def saved_for_the_residual(residual: Tensor | None, spec: ChannelSpec) -> str | 
     return "y" if spec.activation == "relu" else "residual"
 
 
+def _needs_no_input(given: ChannelOperands, spec: ChannelSpec) -> bool:
+    """By running statistics a norm only scales and shifts, and the gradient of a bias is only a sum."""
+    if spec.ranks is not None or accumulator(spec.out_dtype) != accumulator(given.x.dtype):
+        return False
+    if given.weight is not None and given.weight.requires_grad:
+        return False
+    if spec.frozen:
+        return spec.activation in (None, "relu")
+    return spec.activation is None and not given.x.requires_grad
+
+
 def saving_of(given: ChannelOperands, spec: ChannelSpec) -> Saving:
     wanted = Wanted(*gradient_dtypes((given.x, given.residual, given.weight, given.bias)))
     spec = spec._replace(momentum=0.0, counts=False)  # so that a schedule for the momentum makes no new backward plans
     bias = None if spec.activation is None else "bias"
+    if _needs_no_input(given, spec):
+        saved = (None, "y" if spec.activation else None, "weight", None, "stats")
+        return Saving(saved, (spec, wanted), rebuilder=Rebuilder(None, 0, spec.backend))
     return Saving(
         ("x", saved_for_the_residual(given.residual, spec), "weight", bias, "stats"),
         (spec, wanted),
@@ -254,6 +273,21 @@ def plan_gradients(wanted: Wanted, activation: str | None, on_kernels: Callable[
     return passing_dy_to_the_residual
 
 
+def _scaled_gradients(spec: ChannelSpec, wanted: Wanted, given: ChannelBackwardOperands) -> Sequence[Tensor | None]:
+    """The differentiable gradients of a norm that only scales and shifts. Their graph need not even hold dy."""
+    _, y, weight, _, stats, dy = given
+    g = dy if y is None else torch.ops.aten.threshold_backward(dy, y, 0)
+    scale = (stats[M2] + spec.eps).rsqrt()
+    dx = None if wanted.dx_dtype is None else g * reference.by_channel(scale if weight is None else scale * weight, g)
+    dbias = None if wanted.dbias_dtype is None else g.sum((0, *range(2, g.dim())), dtype=stats.dtype)
+    return only_wanted(wanted, (dx, g, None, dbias))
+
+
+# For the operands of backward and then its gradients, the dimension along which the statistics are independent.
+_BY_SAMPLE = (0, 0, None, None, None, 0), (0, 0, None, None)
+_BY_CHANNEL = (1, 1, 0, 0, 1, 1), (1, 1, 0, 0)
+
+
 def plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOperands) -> Run:
     spec, wanted = options
     if given.dy is None:
@@ -267,13 +301,18 @@ def plan_backward(options: tuple[ChannelSpec, Wanted], given: ChannelBackwardOpe
 
     if path is Path.REFERENCE:
         check_backward(given, spec)
-        return differentiably
+        knows_its_slope = spec.activation is None or (spec.activation == "relu" and given.residual is not None)
+        if spec.frozen and wanted.dweight_dtype is None and knows_its_slope:
+            return partial(_scaled_gradients, spec, wanted)
+        if not dispatch.has_plain_operands(given):
+            return differentiably
+        dims = _BY_SAMPLE if spec.groups else _BY_CHANNEL
+        return partial(differentiable, Backward(partial(_backward, options), differentiably, *dims))
     return plan_gradients(wanted, spec.activation, lambda some: _BACKWARD.plan(path, given, spec, some))
 
 
-OPERATION = Operation(
-    "FusedChannelNorm", FORWARD, saving_of, planned(plan_backward, channel_dim=1), ChannelBackwardOperands, 4
-)
+_backward = planned(plan_backward, channel_dim=1)
+OPERATION = Operation("FusedChannelNorm", FORWARD, saving_of, _backward, ChannelBackwardOperands, 4)
 
 
 def moments_in(stats: Tensor) -> reference.Moments:

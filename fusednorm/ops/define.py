@@ -249,15 +249,17 @@ class Operation:
             return recipe.pick_results(results)
 
         def eager_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            ctx.record = None  # a node outlives its backward
-            return None, *backward(ctx.options, saved_as(*_saved_tensors(ctx), *gradients))
+            if hasattr(ctx, "before_backward"):
+                ctx.before_backward()
+                ctx.record = None  # a node outlives its backward
+            return None, *backward(ctx.options, saved_as(*_saved_tensors(ctx, gradients[0]), *gradients))
 
         def op_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor | None, ...]) -> None:
             given, (spec,) = forward.parse(inputs)
             _save(ctx, self.recipe(given, spec), (*given, *output, None), output[-1])
 
         def op_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            return *backward(ctx.options, saved_as(*_saved_tensors(ctx), *gradients[:-1])), *constants
+            return *backward(ctx.options, saved_as(*_saved_tensors(ctx, gradients[0]), *gradients[:-1])), *constants
 
         members = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
         function = type(name, (torch.autograd.Function,), members)
@@ -292,9 +294,11 @@ def _save(ctx: Any, recipe: _Recipe, tensors: Sequence[Tensor | None], *constant
         ctx.mark_non_differentiable(*[tensor for tensor in constants if tensor is not None])
 
 
-def _saved_tensors(ctx: Any) -> Sequence[Tensor | None]:
+def _saved_tensors(ctx: Any, dy: Tensor | None) -> Sequence[Tensor | None]:
+    """Where no wanted gradient depends on x, it was not saved, and dy stands in for it."""
     try:
-        return ctx.saved_tensors
+        x, *others = ctx.saved_tensors
+        return dy.detach() if x is None and dy is not None else x, *others
     except RuntimeError as error:
         if "modified by an inplace operation" not in str(error):
             raise

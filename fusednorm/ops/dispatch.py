@@ -214,6 +214,12 @@ def runs_now(path: Path, x: Tensor) -> bool:
     )
 
 
+def has_plain_operands(given: Any) -> bool:
+    """Whether the kernels could run on them here and now."""
+    tensors = [tensor for tensor in given if tensor is not None]
+    return not _foreign(tensors) and _towards_kernels("", "", tensors).path is Path.KERNELS
+
+
 def route_backward(op: str, backend: str, given: Any) -> Route:
     """The back end is that of forward."""
     x, tensors = given.x, [tensor for tensor in given if tensor is not None]

@@ -63,6 +63,7 @@ def row_norm(call: RowNormCall, activation: Activation, given: RowOperands) -> T
 
 def channel_norm(call: ChannelNormCall, activation: Activation, given: ChannelOperands) -> Tensor:
     x, residual, weight, bias, mean, var, batches = given
+    x = _as(x, call.out_dtype)
     if is_mixed := _is_mixed(x, weight, bias, mean, var):
         wide = accumulator(x.dtype)
         mean, var, weight, bias = (_cast(tensor, wide) for tensor in (mean, var, weight, bias))

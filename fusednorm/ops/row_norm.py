@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.kernels.contracts import Activation, RowOperands
-from fusednorm.kernels.layout import accumulator, has_whole_rows, in_order, memory_order, strides_in_order
+from fusednorm.kernels.layout import accumulator, in_order, memory_order, strides_in_order
 from fusednorm.ops import checks, dispatch, distributed, inlined, layouts, native, reference, rows, traced
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.calls import RowNormCall
@@ -168,9 +168,6 @@ def _plan_once(call: RowNormCall, given: RowOperands) -> Run:
         return partial(_adding_first, call)
     if not _kernels_can_write(spec, given):
         return partial(_reordered, call, spec.order)
-    gains_from_a_copy = path is Path.KERNELS and given.residual is None and spec.order == natural and wants_grad(*given)
-    if gains_from_a_copy and not has_whole_rows(x.shape, x.stride(), spec.rank):  # both passes would make one
-        return lambda given: row_norm(call._replace(order=natural), given._replace(x=given.x.contiguous()))
     if call.exposes_sum and wants_grad(x, given.residual):
         return rows.plan_with_exposed_sum(given, spec) if path is Path.KERNELS else partial(_adding_first, call)
     return rows.OPERATION.plan(path, given, spec)

@@ -33,6 +33,7 @@ from fusednorm.ops.cache import Run, planned, wrapped
 from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.rebuilding import Rebuilder
+from fusednorm.ops.second_order import Backward, differentiable
 
 
 class RowSpec(NamedTuple):
@@ -209,6 +210,14 @@ def _saving(given: RowOperands, spec: RowSpec) -> Saving:
     bias = None if spec.activation is None and given.gate is None else "bias"  # only they depend on it
     source = "x" if given.residual is None else "total"
     is_constant = given.residual is not None and not (given.x.requires_grad or given.residual.requires_grad)
+    needs_input = any(t is not None and t.requires_grad for t in given._replace(bias=None))
+    if (
+        not needs_input
+        and bias is None
+        and given.residual is None
+        and accumulator(spec.out_dtype) == accumulator(given.x.dtype)
+    ):
+        return Saving((None, "weight", None, None, "stats"), options, rebuilder=Rebuilder(None, 0, spec.backend))
     return Saving(
         (source, "weight", bias, "gate", "stats"),
         options,
@@ -232,7 +241,12 @@ def _plan_backward(options: tuple[RowSpec, Wanted], given: RowBackwardOperands) 
 
     if path is Path.REFERENCE:
         _check_backward(given, spec)
-        return differentiably
+        if not dispatch.has_plain_operands(given):
+            return differentiably
+        # The longest of the dimensions along which rows share their parameters.
+        dim = max(range(given.x.dim() - len(spec.parameter_shape)), key=given.x.size, default=None)
+        dims = (dim, None, None, dim, None, dim, dim), (dim, dim, None, None, dim)
+        return partial(differentiable, Backward(partial(_backward, options), differentiably, *dims))
     if wanted.dresidual_dtype is None or wanted.dx_dtype not in (None, wanted.dresidual_dtype):
         return _BACKWARD.plan(path, given, spec, wanted)
 
@@ -244,7 +258,8 @@ def _plan_backward(options: tuple[RowSpec, Wanted], given: RowBackwardOperands) 
     return wrapped(_BACKWARD.plan(path, given, spec, shared), lambda run: partial(sharing_one_gradient, run))
 
 
-OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, planned(_plan_backward), RowBackwardOperands, differentiable=5)
+_backward = planned(_plan_backward)
+OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, _backward, RowBackwardOperands, differentiable=5)
 
 
 class _Sum(torch.autograd.Function):

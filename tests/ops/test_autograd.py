@@ -106,3 +106,9 @@ def test_backward_saves_one_tensor_of_the_inputs_size(backend, name):
     outputs = as_tuple(CASES[name].fused(*leaves(name)))  # in torch 2.11 the node dies with its outputs
     saved = outputs[0].grad_fn.saved_tensors
     assert sum(tensor is not None and tensor.numel() >= 60 for tensor in saved) == 1
+
+
+@every_case
+def test_higher_derivatives_taken_piece_by_piece_are_exact(cpu, monkeypatch, name):
+    monkeypatch.setattr("fusednorm.ops.second_order.FEWEST_ELEMENTS", 1)
+    test_derivatives_up_to_the_third_are_exact(cpu, name)
