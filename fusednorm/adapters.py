@@ -195,7 +195,7 @@ def _subclass(identity: int, original: type[nn.Module], adapter: Adapter | None)
                 return original.forward(self, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in vars(self):
             return run(self, *args, **kwargs)
-        return recomputing(lambda: run(self, *args, **kwargs))
+        return recomputing(vars(self)[compat.RECOMPUTES], lambda: run(self, *args, **kwargs))
 
     # The name and the signature stay, for wrap policies and for callers that look at either.
     members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}

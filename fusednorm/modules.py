@@ -41,7 +41,7 @@ def _run(module: Any, norm: Callable[[Any, Any], Any], call: Any, given: Any) ->
     # A compiler's graph finds the mark by itself.
     if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
         return norm(call, given)
-    return recomputing(norm, call, given)
+    return recomputing(module.__dict__[compat.RECOMPUTES], norm, call, given)
 
 
 class Fused(nn.Module, metaclass=Passing):

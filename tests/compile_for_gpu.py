@@ -81,6 +81,7 @@ def every_option():
     case("group_norm_silu", (3, 20, 64), BF16)
     rebuilt(torch.empty(3, 6, 35, dtype=F64), lambda h: fn.group_norm(h, 2, activation="silu"))
     rebuilt(torch.empty(3, 16, 49, dtype=F16), lambda h: fn.batch_norm(h, None, None, training=True))
+    rebuilt(torch.empty(3, 256), lambda h: fn.layer_norm(h, (256,)).to(BF16))
     fn.layer_norm(torch.empty(3 * 256 + 1)[1:].view(3, 256), (256,))
     case("add_rms_norm", (3, 250), BF16)
     case("ada_layer_norm", (3, 5, 256), BF16)

@@ -96,6 +96,16 @@ def slot_of(node: Any, name: str) -> Any:
     return getattr(node, f"_raw_saved_{name}")
 
 
+def slots_of(node: Any) -> list[Any]:
+    """All the slots of any node, for reading only."""
+    found = [getattr(node, name) for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    return [slot for entry in found for slot in (entry if isinstance(entry, tuple) else [entry]) if slot is not None]
+
+
+def is_checkpoints_hook(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
 def saved_tensor(node: Any, name: str) -> Tensor | None:
     """None if it was not saved, was changed or freed, or is behind a hook that reading it would set off."""
     try:

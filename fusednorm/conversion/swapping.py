@@ -10,7 +10,7 @@ from torch import nn
 
 from fusednorm import adapters, compat, modules
 from fusednorm.conversion.choosing import can_change_class, held_forwards, named_modules, verdicts
-from fusednorm.recompute.dropping import after_forward
+from fusednorm.recompute.dropping import NORMS_ONLY, after_forward
 from fusednorm.recompute.verifying import wait_in_the_next_backward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -49,7 +49,7 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = (), reco
     Only each module's class changes, so parameters, hooks, sharing, optimizers and wrappers are untouched.
     `exclude` leaves modules alone, with all that they hold: by name (`*` is a wildcard), class or class name.
 
-    With `recompute`, the norms' results, and what cheap steps make of them, are not kept for backward but rebuilt.
+    With `recompute`, the results of norms, activations and gated products are not kept for backward but rebuilt.
     Gradients keep the same bits. No update of running statistics and no collective is repeated.
 
     Example:
@@ -72,8 +72,12 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = (), reco
         if isinstance(module, modules.GroupNorm):
             module._contiguous_on_cuda = True
     fused_now = [v.module for v in found if (v.is_fused or v.new_class) and excluded.isdisjoint(v.module.modules())]
+    # In autograd's graph, an excluded module shows only by a norm in it. If one has none, it could be anywhere.
+    norms = {verdict.module for verdict in found}
+    inner = {child for module in excluded for child in module.children()}
+    mark = NORMS_ONLY if any(norms.isdisjoint(module.modules()) for module in excluded - inner) else True
     for module in fused_now if recompute else ():
-        vars(module)[compat.RECOMPUTES] = True
+        vars(module)[compat.RECOMPUTES] = mark
     if recompute:
         wait_in_the_next_backward()
     if not swaps and not (recompute and fused_now):

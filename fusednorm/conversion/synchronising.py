@@ -25,7 +25,8 @@ def synchronise(module: nn.Module, process_group: Any) -> nn.Module:
         if type(norm).forward in plain:
             replacements[norm] = batchnorm.SyncBatchNorm.convert_sync_batchnorm(norm, process_group)
             change_class(replacements[norm], SyncBatchNorm)
-            vars(replacements[norm]).update({mark: True for mark in [compat.RECOMPUTES] if mark in vars(norm)})
+            if compat.RECOMPUTES in vars(norm):
+                vars(replacements[norm])[compat.RECOMPUTES] = vars(norm)[compat.RECOMPUTES]
         elif _only_adds_children(norm):
             change_class(norm, adapters.adapted_class(compat.original_class(type(norm))))
             attribute = "process_group" if isinstance(norm, batchnorm.SyncBatchNorm) else "_synchronised_over"

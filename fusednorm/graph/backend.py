@@ -24,7 +24,7 @@ from fusednorm.graph.nodes import Node
 from fusednorm.graph.splice import splice
 from fusednorm.ops.dispatch import logger
 from fusednorm.ops.traced import fused_norm
-from fusednorm.recompute.dropping import recomputing
+from fusednorm.recompute.dropping import NORMS_ONLY, recomputing
 
 _NOTHING_FOUND = (
     "fusednorm's compiler found no norm to fuse. Set the 'fusednorm' logger to INFO to see what it refused. "
@@ -122,9 +122,13 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
 def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """It takes `mode` and `options` as torch's compilers do, and has no use for them."""
     fused, left, recomputes = Counter[str](), Counter[str](), False
+    mark: bool | str = True
     with suppress(compat.Gone):  # which has warned, before anything was changed
         regions = [region for region in module.modules() if isinstance(region, fx.GraphModule)]
-        recomputes = any(map(compat.in_marked_modules(compat.RECOMPUTES), (n for r in regions for n in r.graph.nodes)))
+        nodes = [node for region in regions for node in region.graph.nodes]
+        recomputes = any(map(compat.in_marked_modules(compat.RECOMPUTES), nodes))
+        if any(map(compat.in_marked_modules(compat.EXCLUDED), nodes)):
+            mark = NORMS_ONLY
         fuse(module, fused, left)
     for verb, counts in ("fused", fused), ("left", left):
         for text, times in counts.items():
@@ -133,7 +137,7 @@ def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) 
     is_first = compilation not in _found
     _found[compilation] = _found.get(compilation, 0) + fused.total()
     forward = leaving_modes_on_error(module)
-    forward = partial(recomputing, forward) if recomputes else forward
+    forward = partial(recomputing, mark, forward) if recomputes else forward
     if fused or not is_first:
         return forward
     if compat.is_under_a_skipped_forward() or module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]

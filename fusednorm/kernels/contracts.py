@@ -262,7 +262,8 @@ class Backend(Protocol):
     def channel_dx(self, norm: ChannelNorm, given: ChannelBackwardOperands, sums: Tensor, dx: Tensor) -> Launch:
         """The second half."""
 
-    def checksum(self, x: Tensor) -> ChecksumLaunch: ...
+    def checksum(self, x: Tensor, y: Tensor | None) -> ChecksumLaunch:
+        """Of x; or of y, to which it first casts x. Neither may then be float64."""
 
     def channels_rebuild(self, norm: ChannelNorm, stepwise: bool, given: RebuildOperands, y: Tensor) -> ChecksumLaunch:
         """Writes y from statistics that are known, and returns its checksum.

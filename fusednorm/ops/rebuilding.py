@@ -18,7 +18,7 @@ class Rebuilder(NamedTuple):
     `x` is the first tensor that the norm's node has saved, and `other` is the statistics or the gate.
     """
 
-    run: Callable[..., tuple[Tensor, Tensor | None]]
+    run: Callable[..., tuple[Tensor, Tensor | None]] | None  # None if the node saves no input
     place_of_other: int  # among the saved tensors
     backend: str
     needs_residual: bool = False  # which forward added, and did not save
@@ -36,10 +36,19 @@ NORM_NODES: set[type] = set()
 
 
 @lru_cache(512)
-def _checksum_launch(backend: str, device: torch.device, dtype: torch.dtype, count: int) -> ChecksumLaunch:
-    return kernels.load(backend).checksum(torch.empty((), dtype=dtype, device=device).expand(count))
+def _checksum_launch(
+    backend: str, device: torch.device, count: int, dtype: torch.dtype, cast_to: torch.dtype | None
+) -> ChecksumLaunch:
+    x = torch.empty((), dtype=dtype, device=device).expand(count)
+    return kernels.load(backend).checksum(x, None if cast_to is None else x.new_empty(0, dtype=cast_to))
 
 
 def checksum(backend: str, tensor: Tensor) -> Tensor:
     """Returns the parts of the checksum of a tensor that fills its storage. Its device must be the current one."""
-    return _checksum_launch(backend, tensor.device, tensor.dtype, tensor.numel())(tensor)
+    return _checksum_launch(backend, tensor.device, tensor.numel(), tensor.dtype, None)(tensor, None)
+
+
+def cast_with_checksum(backend: str, tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns `tensor.to(dtype)` and its checksum, from one pass. Neither dtype may be float64."""
+    cast = torch.empty_like(tensor, dtype=dtype)
+    return cast, _checksum_launch(backend, tensor.device, tensor.numel(), tensor.dtype, dtype)(tensor, cast)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,20 +13,27 @@ from fusednorm import compat
 from fusednorm.ops.rebuilding import Rebuilder, recording
 from fusednorm.recompute.contexts import context_on
 from fusednorm.recompute.norms import NormRecord
-from fusednorm.recompute.values import release_the_unreachable
+from fusednorm.recompute.values import this_thread
 from fusednorm.recompute.walk import Walk, new_nodes
 
 # A tensor under this share of the next norm's result is kept.
 SMALLEST_SHARE = 1 / 64
+# A module's mark is True; or this, if only what follows from a norm's result may be dropped. Pickles hold it.
+NORMS_ONLY = "norms only"
 
 
-def _after_norm(node: Any, rebuilder: Rebuilder, operands: Any, y: Tensor) -> None:
+def _after_norm(needs_a_norm: bool, node: Any, rebuilder: Rebuilder, operands: Any, y: Tensor) -> None:
     if compat.saved_tensors_hooks(False) is not None:  # a checkpoint, or the like, means to free the memory itself
         return
-    node.record = NormRecord(rebuilder, operands.weight, operands.bias, y)
-    walk = Walk(context_on(rebuilder.backend, y.device), max(1, int(y.nbytes * SMALLEST_SHARE)))
+    node.record = None if rebuilder.run is None else NormRecord(rebuilder, operands.weight, operands.bias, y)
+    walk = Walk(context_on(rebuilder.backend, y.device), max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm)
     walk.visit(new_nodes(operands))
-    release_the_unreachable()
+    # What the model's own code still holds at its last norm can only go when backward begins.
+    node.before_backward = this_thread.unreleased.release_the_unreachable
+    node.before_backward()
+
+
+_OBSERVERS = {True: partial(_after_norm, False), NORMS_ONLY: partial(_after_norm, True)}
 
 
 def _warn_if_watched() -> None:
@@ -36,10 +44,10 @@ def _warn_if_watched() -> None:
         warnings.warn(f"{message}; measure with fusednorm.compare or the profiler", stacklevel=1)
 
 
-def recomputing(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function whose norms are to be recomputed."""
+def recomputing(mark: bool | str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function whose norms are to be recomputed. The mark is the one that `convert` put on their module."""
     _warn_if_watched()
-    before, recording.observer = recording.observer, _after_norm
+    before, recording.observer = recording.observer, _OBSERVERS[mark]
     try:
         return function(*arguments)
     finally:
@@ -73,9 +81,9 @@ def recompute_norms() -> Iterator[None]:
         yield
         return
     _warn_if_watched()
-    before, recording.observer = recording.observer, _after_norm
+    before, recording.observer = recording.observer, _OBSERVERS[True]
     try:
         yield
     finally:
         recording.observer = before
-    release_the_unreachable()
+    this_thread.unreleased.release_the_unreachable()

@@ -91,8 +91,12 @@ def _as_one_launch(node: Any, first: Recipe, second: Recipe) -> Norm | None:
     return None
 
 
+def _has_unexplained_writes(operand: Lineage) -> bool:
+    return operand.origin is not None and compat.version_of(operand.origin.witness) > operand.steps
+
+
 def _joined(node: Any, first: Lineage, second: Lineage) -> Lineage | None:
-    if second.origin is not None and compat.version_of(second.origin.witness) > second.steps:
+    if _has_unexplained_writes(second):
         return None
     operands = first.recipe, second.recipe
     recipe: Recipe | None = _as_one_launch(node, *operands) if type(node) is nodes.ADD else None
@@ -168,7 +172,25 @@ def _of_view(node: Any, nodes_left: int) -> Lineage | None:
     return source._replace(recipe=Step(torch.reshape, (source.recipe,), {"shape": compat.result_of(node).shape}))
 
 
+def _concatenated(*pieces: Tensor, dim: int) -> Tensor:
+    return torch.cat(pieces, dim)
+
+
+def _of_concatenation(node: Any, nodes_left: int) -> Lineage | None:
+    pieces, dtype = [], compat.result_of(node).dtype
+    for edge in reversed(node.next_functions):  # the newest is the likeliest to be out of reach
+        if (piece := _of_operand(edge, nodes_left)) is None or compat.result_of(*edge).dtype != dtype:
+            return None
+        if _has_unexplained_writes(piece):
+            return None
+        pieces.append(piece)
+    operands = tuple([piece.recipe for piece in reversed(pieces)])
+    step = Step(_concatenated, operands, {"dim": compat.signed(compat.saved_option(node, "dim"))})
+    return Lineage(step, max(piece.depth for piece in pieces), any(piece.has_norm for piece in pieces), steps=1)
+
+
 _READERS = {
+    nodes.CAT: _of_concatenation,
     nodes.ADD: _of_sum,
     nodes.MUL: _of_product,
     **dict.fromkeys(nodes.ACTIVATIONS, _of_activation),

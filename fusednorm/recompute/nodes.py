@@ -11,9 +11,10 @@ from fusednorm import compat
 
 Edge = tuple[Any, int]  # an autograd node, and which of its results
 
+_TORCH_NORMS = "CudnnBatchNorm MiopenBatchNorm NativeBatchNorm NativeGroupNorm NativeLayerNorm FusedRmsNorm"
 # For each name of a saved tensor that may be dropped, the nodes that save one under that name.
 _SAVERS = {
-    "input": "Convolution CudnnBatchNorm MiopenBatchNorm NativeBatchNorm NativeGroupNorm NativeLayerNorm FusedRmsNorm",
+    "input": f"Convolution {_TORCH_NORMS}",
     "self": """
         Mm Bmm Mul Div Pow Sin Cos Abs Var Std VarMean LinalgVectorNorm Gather
         Gelu Silu Mish Hardswish Hardsigmoid Hardtanh LeakyRelu Elu Softplus PreluKernel Glu
@@ -24,7 +25,7 @@ _SAVERS = {
     "other": "Mul Div",
     "mat1": "Addmm",
     "mat2": "Mm Bmm Addmm",
-    "result": "Relu Sigmoid Tanh",
+    "result": "Relu Sigmoid Tanh Softmax SafeSoftmax",
     **dict.fromkeys(
         ("query", "key", "value"),
         """
@@ -56,6 +57,9 @@ class ActivationNode(NamedTuple):
 
 ADD, MUL, CLAMP = compat.node_class("Add"), compat.node_class("Mul"), compat.node_class("Hardtanh")
 CAST, CLONE = compat.node_class("ToCopy"), compat.node_class("Clone")
+CAT = compat.node_class("Cat")
+# A norm that runs as torch's operator, or as it was written, leaves one of these.
+OTHER_NORMS = set(map(compat.node_class, (*_TORCH_NORMS.split(), "Rsqrt", "Sqrt")))
 RESHAPES = set(map(compat.node_class, ("Alias", "View", "UnsafeView", "ReshapeAlias")))
 TRANSPOSE, PERMUTE = compat.node_class("Transpose"), compat.node_class("Permute")
 ACTIVATIONS = {

@@ -26,6 +26,8 @@ class NormRecord:
         self.parameters: list[Tensor | None] | None = None
         self.borrowed: list[Borrowed | None] = []
         nbytes = (0 if weight is None else weight.nbytes) + (0 if bias is None else bias.nbytes)
+        if y.is_cuda and any(parameter is not None and parameter.data_ptr() % 16 for parameter in (weight, bias)):
+            return  # an aligned copy would get another build of the kernel, which may order its sums otherwise
         if nbytes <= SMALL_PARAMETERS * y.nbytes:
             self.parameters = [None if parameter is None else parameter.clone() for parameter in (weight, bias)]
         elif nbytes < y.nbytes:  # else a copy would cost more than the result

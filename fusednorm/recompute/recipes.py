@@ -47,5 +47,6 @@ def carry_out(recipe: Recipe) -> tuple[Tensor, Tensor | None]:
     if isinstance(recipe, Norm):
         residual = None if recipe.residual is None else carry_out(recipe.residual)[0]
         other = None if recipe.other is None else recipe.other.get()
+        assert recipe.rebuilder.run is not None
         return recipe.rebuilder.run(recipe.x.get(), other, recipe.weight, recipe.bias, residual, recipe.activation)
     return recipe.get(), None

@@ -7,15 +7,16 @@ shows any earlier write that autograd could not see, such as one through `.data`
 import threading
 import weakref
 from collections import deque
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.kernels.layout import has_strides
-from fusednorm.ops.rebuilding import checksum
+from fusednorm.ops.rebuilding import cast_with_checksum, checksum
 from fusednorm.recompute.contexts import Context, entered, is_current
-from fusednorm.recompute.recipes import Recipe, carry_out
+from fusednorm.recompute.recipes import Recipe, Step, carry_out
 from fusednorm.recompute.verifying import Checksum, checksum_from, verify
 
 # The program may hold its results for long, as in a list of states. Those that fall off this queue are kept.
@@ -62,8 +63,8 @@ class Value:
     """
 
     __slots__ = (
-        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "has_norm", "readers", "recipe", "shape",
-        "storage", "strides", "tensor", "unread", "version",
+        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "has_norm", "pieces", "readers", "recipe",
+        "shape", "storage", "strides", "tensor", "unread", "version",
     )  # fmt: skip
 
     def __init__(self, original: Tensor, context: Context) -> None:
@@ -74,12 +75,13 @@ class Value:
         self.recipe: Recipe | None = None
         self.checksum: Checksum | None = None
         self.depth, self.has_norm = 0, False
+        self.pieces: tuple[tuple[int, int, int], ...] = ()  # of a concatenation that a later one may hold
         self.readers = self.unread = 0
         self.clamps: tuple[Reader, ...] = ()  # readers of other values, for whom this one will do once it is released
 
     def rebuild_by(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        _unreleased.values.append(weakref.ref(self))
+        this_thread.unreleased.values.append(weakref.ref(self))
 
     def holds(self, tensor: Tensor) -> bool:
         return self.storage is tensor.untyped_storage() and self.version == compat.version_of(tensor)
@@ -121,16 +123,21 @@ class Value:
     def _rebuilt(self) -> Tensor:
         recipe = self.recipe
         assert recipe is not None and self.checksum is not None
+        # A cast at the end, as autocast makes, is left to the step that lays the result out.
+        if isinstance(recipe, Step) and recipe.function is Tensor.to:
+            (recipe,) = recipe.operands
         tensor, parts = carry_out(recipe)
-        is_alike = tensor.dtype == self.dtype and has_strides(tensor, self.strides)
-        if not (is_alike and tensor.untyped_storage().nbytes() == tensor.nbytes):
+        lies_alike = has_strides(tensor, self.strides) and tensor.untyped_storage().nbytes() == tensor.nbytes
+        if lies_alike and tensor.dtype != self.dtype and torch.float64 not in (tensor.dtype, self.dtype):
+            tensor, parts = cast_with_checksum(self.context.backend, tensor, self.dtype)
+        elif not (lies_alike and tensor.dtype == self.dtype):
             tensor, parts = tensor.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(tensor), None
-        elif tensor.stride() != self.strides:  # those of size 1 decide the layout of later results
-            tensor = tensor.as_strided(self.shape, self.strides)
-        if is_alike and isinstance(recipe, Value) and recipe.checksum is not None:
+        if isinstance(recipe, Value) and tensor is recipe.tensor and recipe.checksum is not None:
             got = recipe.checksum  # which has been verified itself
         else:
             got = checksum_from(checksum(self.context.backend, tensor) if parts is None else parts)
+        if tensor.stride() != self.strides:  # those of size 1 decide the layout of later results
+            tensor = tensor.as_strided(self.shape, self.strides)
         verify(tensor, got, self.checksum, self.context.stream)
         self.tensor = tensor
         if not compat.keeps_graph():
@@ -147,6 +154,22 @@ class Value:
             if self.storage is None and self.recipe is not None:
                 self.tensor = None
         return tensor
+
+
+class Part(NamedTuple):
+    """A range of a concatenation, along one dimension."""
+
+    whole: Value
+    dim: int
+    start: int
+    length: int
+
+    def get(self) -> Tensor:
+        whole, start = self.whole, self.start
+        # A part of a part is read from the first that is in memory, so that none between is rebuilt.
+        while whole.tensor is None and isinstance(part := whole.recipe, Part) and part.dim == self.dim:
+            whole, start = part.whole, start + part.start
+        return whole.get().narrow(self.dim, start, self.length)
 
 
 class Reader:
@@ -174,25 +197,36 @@ class Reader:
         return whole if self.view is None else whole.as_strided(*self.view)
 
 
-class _Unreleased(threading.local):
+class Unreleased:
+    """The newest values that still hold their original. Each thread that runs a forward has its own."""
+
     def __init__(self) -> None:
         self.values: deque[weakref.ref[Value]] = deque(maxlen=MOST_UNRELEASED)
+        self.lock = threading.Lock()  # backward may call from another thread
+
+    @compat.never_compiled
+    def release_the_unreachable(self) -> None:
+        if not self.values or compat.dispatch_modes():
+            return
+        queue, use_count = self.values, compat.storage_use_count
+        with self.lock:
+            for _ in range(len(queue)):
+                reference = queue.popleft()
+                if (value := reference()) is None or value.storage is None:
+                    continue
+                # Its own tensor and storage are the two users. A launch must not move into or out of a CUDA graph.
+                context = value.context
+                if use_count(compat.address_of(value.storage)) == 2 and (
+                    context.stream is None or context.is_capturing == torch.cuda.is_current_stream_capturing()
+                ):
+                    value.release()
+                else:
+                    queue.append(reference)
 
 
-_unreleased = _Unreleased()
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.unreleased = Unreleased()
 
 
-def release_the_unreachable() -> None:
-    queue, use_count = _unreleased.values, compat.storage_use_count
-    for _ in range(len(queue)):
-        reference = queue.popleft()
-        if (value := reference()) is None or value.storage is None:
-            continue
-        # Its own tensor and storage are the two users. A launch must not move into or out of a CUDA graph.
-        context = value.context
-        if use_count(compat.address_of(value.storage)) == 2 and (
-            context.stream is None or context.is_capturing == torch.cuda.is_current_stream_capturing()
-        ):
-            value.release()
-        else:
-            queue.append(reference)
+this_thread = _ThisThread()

@@ -1,7 +1,7 @@
 """Compares each rebuilt tensor's checksum with the one that was taken when its memory was let go.
 
-A CPU compares at once. A GPU adds up the differences at the end of backward, and copies the sum to the host without
-waiting. The next backward reads it. Only the first waits, so that a write in the model's own code is caught before any
+A CPU compares at once. At the end of a backward on a GPU, all its checksums are copied to the host without waiting.
+The next backward compares them. Only the first waits, so that a write in the model's own code is caught before any
 update.
 """
 
@@ -38,7 +38,8 @@ class _Comparison(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    difference: Tensor  # on the host
+    parts: Tensor  # on the host
+    rebuilt: int  # how many of them are of rebuilt tensors
     done: torch.Event
 
 
@@ -59,14 +60,18 @@ def wait_in_the_next_backward() -> None:
 def verify(rebuilt: Tensor, got: Checksum, expected: Checksum, stream: torch.Stream | None) -> None:
     if isinstance(got, Tensor) and isinstance(expected, Tensor) and stream is not None:
         _comparisons.append(_Comparison(stream, got, expected))
-        if not compat.after_backward(_add_up_differences):  # someone is reading a node's saved tensor
+        if not compat.after_backward(_send_to_the_host):  # someone is reading a node's saved tensor
             wait_in_the_next_backward()
-            _add_up_differences()
+            _send_to_the_host()
     elif got != expected:
         raise RuntimeError(_DIFFERS.format(f"a {rebuilt.dtype} tensor {list(rebuilt.shape)}"))
 
 
-def _add_up_differences() -> None:
+def _difference(parts: Tensor, count: int) -> Tensor:
+    return (parts[:count].sum() - parts[count:].sum()) & _MASK
+
+
+def _send_to_the_host() -> None:
     global _has_waited
     if not _comparisons:
         return
@@ -77,12 +82,12 @@ def _add_up_differences() -> None:
     for stream, comparisons in by_stream.items():
         with stream:
             _, got, expected = zip(*comparisons, strict=True)
-            difference = (torch.cat(got).sum() - torch.cat(expected).sum()) & _MASK
+            parts, count = torch.cat(got + expected), sum(map(Tensor.numel, got))
             if torch.cuda.is_current_stream_capturing():  # a replay runs no Python
-                compat.assert_on_the_device(difference == 0, _DIFFERS_IN_A_GRAPH)
+                compat.assert_on_the_device(_difference(parts, count) == 0, _DIFFERS_IN_A_GRAPH)
                 is_capturing = True
             else:
-                _copies.append(_Copy(difference.to("cpu", non_blocking=True), stream.record_event()))
+                _copies.append(_Copy(parts.to("cpu", non_blocking=True), count, stream.record_event()))
     if not is_capturing:
         waits, _has_waited = not _has_waited, True
         _read_copies(waits)
@@ -109,7 +114,7 @@ def _read_copies(waits: bool) -> None:
         elif not copy.done.query():
             _copies.appendleft(copy)
             return
-        if copy.difference.item():
+        if _difference(copy.parts, copy.rebuilt):
             wait_in_the_next_backward()
             raise RuntimeError(_DIFFERS.format("in this or a recent backward pass, a tensor"))
 

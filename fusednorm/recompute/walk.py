@@ -11,6 +11,7 @@ from fusednorm import compat
 from fusednorm.ops.checks import FLOATS
 from fusednorm.ops.rebuilding import NORM_NODES
 from fusednorm.recompute import nodes
+from fusednorm.recompute.concatenations import share_pieces
 from fusednorm.recompute.contexts import Context
 from fusednorm.recompute.lineage import lineage_of, was_written_unseen
 from fusednorm.recompute.norms import record_of
@@ -29,7 +30,7 @@ def new_nodes(tensors: Iterable[Tensor | None]) -> list[Any]:
         metadata[VISITED] = True
         for earlier, _ in edges:
             pending.append(earlier)
-        if type(node) in nodes.SLOTS or type(node) in NORM_NODES:
+        if type(node) in nodes.SLOTS or type(node) in NORM_NODES or type(node) in nodes.OTHER_NORMS:
             found.append(node)
     return sorted(found, key=compat.age_of)
 
@@ -49,7 +50,8 @@ def _replace(slot: Any, value: Value, tensor: Tensor) -> Reader:
 def _is_a_backup(tensor: Tensor, saver: Any) -> bool:
     """A step in place saves a copy of its operand, and then writes over the original."""
     maker: Any = tensor.grad_fn
-    return type(maker) is nodes.CLONE and maker is not saver and saver.next_functions[0] == maker.next_functions[0]
+    is_a_copy = type(maker) is nodes.CLONE and maker is not saver
+    return is_a_copy and saver.next_functions[0] == maker.next_functions[0]
 
 
 def _holds_exactly(dtype: torch.dtype, number: float) -> bool:
@@ -57,13 +59,32 @@ def _holds_exactly(dtype: torch.dtype, number: float) -> bool:
     return is_small_integer or torch.tensor(number, dtype=dtype, device="cpu").item() == number
 
 
-class Walk:
-    """One norm's walk. A tensor under `fewest_bytes` would cost more in launches than it saves."""
+def _equal_cast(node: Any, value: Value) -> Value | None:
+    """Autocast makes a copy of a norm's result for each layer that reads it. One rebuild serves them all."""
+    source, place = node.next_functions[0]
+    key = (place, value.dtype, value.strides)
+    if (first := value_at(source, key)) is not None and first.is_intact():
+        return first
+    note_value(source, key, value)
+    return None
 
-    def __init__(self, context: Context, fewest_bytes: int) -> None:
-        self.context, self.fewest_bytes = context, fewest_bytes
+
+def _is_left_alone(node: Any) -> bool:
+    return type(node) in nodes.OTHER_NORMS or (type(node) in NORM_NODES and not hasattr(node, "record"))
+
+
+class Walk:
+    """One norm's walk. A tensor under `fewest_bytes` would cost more in launches than it saves.
+
+    If it `needs_a_norm`, it drops only what follows from the result of one that is recomputed.
+    """
+
+    def __init__(self, context: Context, fewest_bytes: int, needs_a_norm: bool) -> None:
+        self.context, self.fewest_bytes, self.needs_a_norm = context, fewest_bytes, needs_a_norm
 
     def visit(self, found: list[Any]) -> None:
+        # The graph does not say which module made a node. A norm that was left alone may be in a block that was too.
+        self.needs_a_norm |= any(map(_is_left_alone, found))
         clamps = []
         for node in found:
             if type(node) in NORM_NODES:
@@ -71,7 +92,7 @@ class Walk:
             elif type(node) is nodes.CLAMP:  # it comes last, since it can share what its readers have dropped
                 clamps.append(node)
             else:
-                for name in nodes.SLOTS[type(node)]:
+                for name in nodes.SLOTS.get(type(node), ()):
                     if (tensor := compat.saved_tensor(node, name)) is not None:
                         self._drop(node, compat.slot_of(node, name), tensor)
         for node in clamps:
@@ -122,29 +143,28 @@ class Walk:
             return None
         if (value := value_at(node, base.output_nr)) is not None:
             return _replace(slot, value, tensor) if value.holds(base) else None
-        if (value := self._new_value(base, _is_a_backup(base, saver))) is not None:
+        if (value := self._new_value(node, base, _is_a_backup(base, saver))) is not None:
             return _replace(slot, value, tensor)
         note_held((node, base.output_nr), slot.data if base is tensor else base)
         return None
 
-    def _new_value(self, tensor: Tensor, is_a_backup: bool) -> Value | None:
-        edge: Any = (tensor.grad_fn, tensor.output_nr)
+    def _new_value(self, node: Any, tensor: Tensor, is_a_backup: bool) -> Value | None:
+        """For a result of this node."""
         fills_its_storage = self.fewest_bytes <= tensor.nbytes == tensor.untyped_storage().nbytes()
         if not (fills_its_storage and tensor.dtype in FLOATS and tensor.device == self.context.device):
             return None
-        lineage = lineage_of(edge)
-        if lineage is None or not lineage.has_norm or was_written_unseen(lineage, tensor, is_a_backup):
+        place, kind = tensor.output_nr, type(node)
+        lineage = lineage_of((node, place))
+        if lineage is None and kind is nodes.CAT and not self.needs_a_norm and compat.version_of(tensor) == 0:
+            note_value(node, place, value := Value(tensor, self.context))
+            share_pieces(node, value)
+            return value
+        if lineage is None or (self.needs_a_norm and not lineage.has_norm):
             return None
-        value, recipe = Value(tensor, self.context), lineage.recipe
+        if was_written_unseen(lineage, tensor, is_a_backup):
+            return None
+        note_value(node, place, value := Value(tensor, self.context))
         value.depth, value.has_norm = lineage.depth, lineage.has_norm
-        note_value(*edge, value)
-        if type(edge[0]) is nodes.CAST:
-            # Autocast makes a copy of a norm's result for each layer that reads it. One rebuild serves them all.
-            source, place = edge[0].next_functions[0]
-            key = (place, value.dtype, value.strides)
-            if (first := value_at(source, key)) is not None and first.is_intact():
-                recipe = first
-            else:
-                note_value(source, key, value)
-        value.rebuild_by(recipe)
+        twin = _equal_cast(node, value) if kind is nodes.CAST else None
+        value.rebuild_by(twin or lineage.recipe)
         return value

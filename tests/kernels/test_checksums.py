@@ -15,7 +15,7 @@ def total(parts):
 
 
 def checksum(backend, x):
-    return total(kernels.load(backend).checksum(x)(x))
+    return total(kernels.load(backend).checksum(x, None)(x, None))
 
 
 @pytest.mark.parametrize("count", [1, 37, 4096, 70001])
@@ -47,6 +47,14 @@ def test_the_sign_of_a_zero_and_the_bits_of_a_nan_do_not(backend, dtype):
     assert other[0].signbit() and other[1].isnan() and checksum(backend, x) == checksum(backend, other)
 
 
+@pytest.mark.parametrize(("source", "target"), [(F32, BF16), (F32, F16), (BF16, F16), (F16, F32)], ids=str)
+def test_a_cast_on_the_way_is_torchs(backend, source, target):
+    x = randn(5000, dtype=source) * randn(5000, seed=1, scale=5, dtype=source).exp()
+    y = torch.empty_like(x, dtype=target)
+    parts = kernels.load(backend).checksum(x, y)(x, y)
+    assert torch.equal(y, x.to(target)) and total(parts) == checksum(backend, y)
+
+
 @pytest.mark.pairwise
 @pytest.mark.parametrize(
     ("dtype", "arrange", "activation", "adds"),
@@ -57,7 +65,6 @@ def test_the_sign_of_a_zero_and_the_bits_of_a_nan_do_not(backend, dtype):
         (F32, channels_last, "relu6", False),
         (torch.float64, torch.clone, None, True),
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("groups", [0, 2])
 @pytest.mark.parametrize("stepwise", [False, True])

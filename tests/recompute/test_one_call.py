@@ -51,6 +51,40 @@ class HandWritten(nn.Module):
         return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        return nn.functional.silu(self.gate(x)) * self.up(x)
+
+
+class Dense(nn.Module):
+    """Each layer reads all that came before it, from a list or from the last concatenation."""
+
+    def __init__(self, nests=False):
+        super().__init__()
+        self.nests, self.last = nests, nn.Conv2d(32, 8, 1)
+        self.layers = nn.ModuleList(nn.Conv2d(8 * count, 8, 1) for count in (1, 2, 3))
+
+    def forward(self, x):
+        pieces = [x]
+        for layer in self.layers:
+            joined = torch.cat(pieces, 1)
+            pieces = [joined, layer(joined)] if self.nests else [*pieces, layer(joined)]
+        return self.last(torch.cat(pieces, 1))
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(nn.Sequential(nn.Conv2d(8, 4, 1), nn.BatchNorm2d(4), nn.ReLU()) for _ in "ab")
+
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self.branches], 1)
+
+
 def between_convolutions(*layers):
     torch.manual_seed(0)
     # What follows the last norm is kept.
@@ -71,6 +105,13 @@ MODELS = {
     "squeeze-excite": ([BATCH_NORM, nn.SiLU, SqueezeExcite], 3),
     "dropout": ([BATCH_NORM, nn.Dropout], 1),
     "a costly step": ([BATCH_NORM, partial(nn.Softmax, 1)], 0),
+    "gelu with no norm": ([nn.GELU], 1),
+    "silu in place with no norm": ([partial(nn.SiLU, inplace=True)], 1),
+    "a gated product": ([Gated], 2),
+    "dropout of a softmax": ([partial(nn.Softmax, 1), nn.Dropout], 1),
+    "shared pieces": ([Dense], 6),
+    "nested pieces": ([partial(Dense, nests=True)], 6),
+    "pieces that are rebuilt": ([Branches], 2),
 }
 
 
@@ -113,6 +154,31 @@ def test_revert_undoes_it_and_exclude_is_obeyed(cpu):
     assert held(fusednorm.convert(model)) == held(plain)
     plain, model = twins(exclude="4.norm")
     assert held(plain) - held(model) == 2
+
+
+@pytest.mark.parametrize("compile", [lambda model: model, fused], ids=["eager", "fused"])
+@pytest.mark.parametrize(("exclude", "dropped"), [((), 6), ("2", 3), ("2.2", 3)])
+def test_what_is_excluded_keeps_its_activation(cpu, compile, exclude, dropped):
+    """Each block has a norm's result and a GELU's to drop. An exclusion with no norm in it keeps every GELU's."""
+
+    def block():
+        return nn.Sequential(BATCH_NORM(), nn.Conv2d(8, 8, 1), nn.GELU(), nn.Conv2d(8, 8, 1))
+
+    torch.compiler.reset()
+    model = between_convolutions(block, block, block)
+    before = held(model)
+    if compile is fused and exclude == "2":
+        dropped = 2
+    assert before - held(compile(fusednorm.convert(model, recompute=True, exclude=exclude))) == dropped
+
+
+def test_what_the_model_holds_at_its_last_norm_goes_when_backward_begins(cpu):
+    (_, model), results = twins("relu"), []
+    model[2].register_forward_hook(lambda _, given, y: results.append(y))
+    loss = model(randn(*SHAPE)).sum()
+    memory = weakref.ref(results.pop().untyped_storage())
+    torch.autograd.grad(loss, model[-1].weight, retain_graph=True)
+    assert memory() is None
 
 
 def test_anything_but_a_bool_is_refused_before_a_change():
@@ -199,7 +265,7 @@ def test_relu6_and_its_reader_share_one_rebuild(cpu):
 def test_it_keeps_its_bits_on_the_triton_kernels(triton, name, monkeypatch):
     monkeypatch.setitem(globals(), "SHAPE", (4, 8, 2, 16))
     plain, model = twins(name)
-    model[-2].register_forward_hook(lambda *_: gc.collect() and None)  # the interpreter holds tensors in cycles
+    model[-2].register_forward_hook(lambda *_: (gc.collect(), None)[1])  # the interpreter holds tensors in cycles
     with primitive_calls() as calls:
         assert_same_bits(plain, model, around=lambda: torch.autocast(helpers.DEVICE, BF16))
     assert "checksum" in calls

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusednorm.kernels.contracts import CHECKSUM_MIXER, CHECKSUM_STEP, ChecksumLaunch
 from fusednorm.kernels.cpu.halves import INTS
 from fusednorm.kernels.cpu.launch import Pipeline
-from fusednorm.kernels.cpu.memory import Pointer, load, prefetch, stack_allocator, store
+from fusednorm.kernels.cpu.memory import Pointer, load, prefetch, present, rounded, stack_allocator, store
 from fusednorm.kernels.cpu.plans import AHEAD, SPAN, cdiv
 from fusednorm.kernels.cpu.strips import along, over_strip
 from fusednorm.kernels.cpu.vector import I32, LANES, Lowering, broadcast, call, full, lanes_of, primitive
@@ -65,21 +65,26 @@ def add_to_checksum(typing: Any, checksum: Any, lane_sums: Any) -> Lowering:
 
 
 @over_strip
-def _checksum_strip(at: int, live: int, x: Pointer, lane_sums: Pointer) -> None:
+def _checksum_strip(at: int, live: int, x: Pointer, y: Pointer, lane_sums: Pointer) -> None:
     prefetch(x, at + AHEAD)
-    add_to_lane_sums(lane_sums, at, live, load(x, at, live))
+    values = load(x, at, live)
+    if present(y):
+        store(y, at, live, values)
+        values = rounded(y, values)
+    add_to_lane_sums(lane_sums, at, live, values)
 
 
 def checksum_spans(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     lane_sums = new_lane_sums(call.x)
     store(lane_sums, 0, LANES, full(call.x, 0))
-    _checksum_strip(along(first * SPAN, min(last * SPAN, call.elements) - first * SPAN), call.x, lane_sums)
+    _checksum_strip(along(first * SPAN, min(last * SPAN, call.elements) - first * SPAN), call.x, call.y, lane_sums)
     add_to_checksum(call.checksum, lane_sums)
 
 
 class Checksum(NamedTuple):
     x: Pointer
+    y: Pointer
     checksum: Pointer
     elements: int
 
@@ -91,12 +96,12 @@ def new_checksum() -> Tensor:
     return torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
-def checksum(x: Tensor) -> ChecksumLaunch:
+def checksum(x: Tensor, y: Tensor | None) -> ChecksumLaunch:
     count = x.numel()
-    job = _checksum.bind(Checksum(x, new_checksum(), count), (cdiv(count, SPAN),), count)
+    job = _checksum.bind(Checksum(x, y, new_checksum(), count), (cdiv(count, SPAN),), count)
 
-    def launch(x: Tensor) -> Tensor:
-        job(x, total := new_checksum())
+    def launch(x: Tensor, y: Tensor | None) -> Tensor:
+        job(x, y, total := new_checksum())
         return total
 
     return launch

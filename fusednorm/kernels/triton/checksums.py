@@ -13,7 +13,7 @@ from fusednorm.kernels import contracts
 from fusednorm.kernels.contracts import ChecksumLaunch
 from fusednorm.kernels.triton import plans
 from fusednorm.kernels.triton.launch import Launcher, kernel
-from fusednorm.kernels.triton.memory import aligned, widen
+from fusednorm.kernels.triton.memory import aligned, narrow, widen
 
 MIXER, STEP = tl.constexpr(contracts.CHECKSUM_MIXER), tl.constexpr(contracts.CHECKSUM_STEP)
 BLOCK, WARPS = 4096, 8
@@ -41,14 +41,20 @@ def store_part(parts: tl.tensor, terms: tl.tensor) -> None:
 
 @kernel
 def checksum_kernel(
-    x: tl.tensor, parts: tl.tensor, count: tl.int64, steps: tl.int64, BLOCK: tl.constexpr, ALIGN: tl.constexpr
-) -> None:
+    x: tl.tensor, y: tl.tensor, parts: tl.tensor, count: tl.int64, steps: tl.int64,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+) -> None:  # fmt: skip
     count = aligned(tl.cast(count, tl.int64), ALIGN)
     first = tl.program_id(0).to(tl.int64) * steps * BLOCK
     terms = tl.zeros((BLOCK,), tl.uint32)
     for step in range(steps):
         offsets = first + step * BLOCK + tl.arange(0, BLOCK)
-        terms += checksum_terms(tl.load(x + offsets, mask=offsets < count, other=0.0), offsets, offsets < count)
+        mask = offsets < count
+        values = tl.load(x + offsets, mask=mask, other=0.0)
+        if y is not None:
+            values = narrow(values, y.dtype.element_ty)
+            tl.store(y + offsets, values, mask=mask)
+        terms += checksum_terms(values, offsets, mask)
     store_part(parts, terms)
 
 
@@ -59,15 +65,15 @@ def room_for_parts(x: Tensor, programs: int) -> Callable[[], Tensor]:
     return partial(compat.empty_strided(x.device), (programs,), (1,), torch.int64)
 
 
-def checksum(x: Tensor) -> ChecksumLaunch:
+def checksum(x: Tensor, y: Tensor | None) -> ChecksumLaunch:
     count = x.numel()
-    build = _checksum.build(WARPS, (x, room_for_parts(x, 0)()), BLOCK=BLOCK, ALIGN=plans.alignment(count))
+    build = _checksum.build(WARPS, (x, y, room_for_parts(x, 0)()), BLOCK=BLOCK, ALIGN=plans.alignment(count))
     steps = plans.cdiv(count, BLOCK * build.wave)
     programs = plans.cdiv(count, BLOCK * steps)
     add_up, new_parts = build.bind(programs, count=count, steps=steps), room_for_parts(x, programs)
 
-    def launch(x: Tensor) -> Tensor:
-        add_up(x, parts := new_parts())
+    def launch(x: Tensor, y: Tensor | None) -> Tensor:
+        add_up(x, y, parts := new_parts())
         return parts
 
     return launch
