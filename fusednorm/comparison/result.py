@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from statistics import median
 
+from fusednorm.comparison.holders import Holders
 from fusednorm.measuring import Ratio, speedup
 from fusednorm.tables import aligned
 
@@ -20,6 +21,7 @@ _HOW = {
 # What such a row gains is fusednorm's doing only as far as it beats this one too.
 _CONTROLS = {FUSED: TRACED, FUSED_RECOMPUTE: TRACED, COMPILED_CONVERT: COMPILED}
 LEAST_SPEEDUP, LEAST_SAVING = 1.01, 0.05
+HOLDERS = 4  # operators that are named
 # Two sound roundings differ by less than this factor. Below the floors, errors are chance: one ReLU flips, or not.
 ERROR_FACTOR, OUTPUT_FLOOR, GRADIENT_FLOOR = 4, 1e-5, 1e-2
 
@@ -53,6 +55,7 @@ class Comparison:
     norm_share: float  # of the time in torch's operators, leaving out second derivatives
     errors_are_exact: bool  # against float64; else against torch's own results
     notes: list[str]
+    holders: Holders | None = None  # after a forward pass with `recompute=True`
 
     def speedup(self, name: str) -> Ratio:
         return speedup(self.rows[TORCH].seconds, self.rows[name].seconds)
@@ -106,6 +109,17 @@ class Comparison:
             gain,
         ]
 
+    def _what_is_still_held(self) -> list[str]:
+        if self.holders is None:
+            return []
+        held, lines = self.holders.bytes_by_operator, []
+        if self.holders.has_checkpoints and self._saving(RECOMPUTE) < LEAST_SAVING:
+            lines += ["", "The model's activation checkpointing has left recompute=True nothing to drop."]
+        if total := held.total():
+            table = [[name, f"{size / 2**20:,.1f}", f"{size / total:.0%}"] for name, size in held.most_common(HOLDERS)]
+            lines += ["", *aligned([["still held with recompute=True, by", "MiB", "share"], *table], figures=(1, 2))]
+        return lines
+
     def __repr__(self) -> str:
         table = [["", "output error", "gradient error", "step, ms", "peak, MiB", "speed-up (95% interval)"]]
         table += map(self._cells, self.rows)
@@ -116,4 +130,4 @@ class Comparison:
             lines.append(
                 f"Norms and their neighbours take at least {self.norm_share:.0%} of the time in torch's operators."
             )
-        return "\n".join([*lines, "", self.recommendation])
+        return "\n".join([*lines, "", self.recommendation, *self._what_is_still_held()])

@@ -100,11 +100,12 @@ def _measure(trials: dict[str, Trial], with_float64: bool | None) -> Comparison:
     weights = sum(tensor.nbytes for tensor in (*plain.model.parameters(), *plain.model.buffers()))
     for name in with_progress(times, "compare: memory"):
         rows[name].seconds, rows[name].peak_bytes = times[name], weights + trials[name].memory().peak
+    holders = trials[result.RECOMPUTE].holders() if result.RECOMPUTE in trials else None
     norms = norms_of(plain.model)
     share = median(share_of_norms(plain, norms) for _ in range(3))
     in_float64 = weights <= SMALL_WEIGHTS if with_float64 is None else with_float64
     are_exact, note = measure_errors(trials, rows, in_float64)
-    return Comparison(rows, share, are_exact, [note])
+    return Comparison(rows, share, are_exact, [note], holders)
 
 
 def compare(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fusednorm import compat, measuring
+from fusednorm.comparison.holders import Holders, holders_behind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 MOST_SAMPLED = 2**14  # values of a tensor, so that keeping results takes no copy of the gradients
@@ -124,6 +125,9 @@ class Trial:
         memory = measuring.memory_of(lambda: self.forward(arguments), self.backward, self.device)
         self.model.zero_grad()
         return memory
+
+    def holders(self) -> Holders:
+        return holders_behind(self.forward(copied(self.arguments)), [*self.model.parameters(), *self.model.buffers()])
 
     def results(self) -> Results:
         arguments = copied(self.arguments)

@@ -243,3 +243,23 @@ def test_rows_for_checkpointing_and_plain_compile(cpu, capsys):
     assert rows["checkpointing"].peak_bytes < rows["torch"].peak_bytes and not model.grad_checkpointing
     assert all(rows[name].gradient_error < 1e-4 for name in ("checkpointing", "compile", "compile + convert"))
     assert 4 <= capsys.readouterr().err.count("compare: ") <= 20
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_it_ends_with_what_is_still_held(cpu, checkpoints):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return (
+                torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+                if checkpoints
+                else super().forward(x)
+            )
+
+    layers = [nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.LayerNorm(64)]
+    table = fusednorm.compare(Model(*layers), randn(1024, 64))
+    assert ("checkpointing has left recompute=True nothing to drop" in repr(table)) == checkpoints
+    if not checkpoints:
+        assert [line.split()[:2] for line in repr(table).splitlines()[-2:]] == [
+            ["Gelu", "1.0"],
+            ["FusedRowNorm", "0.5"],
+        ]
