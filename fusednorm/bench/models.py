@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusednorm
 from fusednorm import compat
@@ -26,20 +26,35 @@ OURS = (
     *("compile_convert", "compile_recompute", "compile_convert_no_layout"),
 )
 # Each setup is also held against the one that it adds to.
-BASELINES = {"recompute": "convert", "fused_recompute": "fused"} | {
+BASELINES = {"recompute": "convert", "fused_recompute": "fused", "selective": "recompute"} | {
     setup: "compile" for setup in SETUPS if setup.startswith("compile_")
 }
 MEMORY_BUDGET = 0.99  # any value under 1 makes the partitioner recompute pointwise operators
 WARMUP_STEPS, BATCHES, RATE = 2, 4, 1e-3
 LOSS_TOLERANCE = 0.05  # of torch's first loss, at any step
+ATTENTIONS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_aten = torch.ops.aten
+# torch's selective checkpoint keeps the results of these operators, and repeats the others.
+COSTLY = [
+    *(_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.convolution.default),
+    *(getattr(_aten, f"_scaled_dot_product_{kind}").default for kind in ATTENTIONS),
+]
 
 
-def _checkpoint_blocks(model: nn.Module, blocks: tuple[str, ...]) -> None:
-    if enable := getattr(model, "gradient_checkpointing_enable", None):  # it also turns the cache of keys off
-        enable()
-        return
+def _checkpoint_blocks(model: nn.Module, blocks: tuple[str, ...], is_selective: bool) -> None:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if is_selective:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, COSTLY)
+    if hasattr(model, "gradient_checkpointing_enable"):  # a cache of keys would be filled twice
+        model.config.use_cache = False  # type: ignore[union-attr]
     for block in (module for module in model.modules() if type(module).__name__ in blocks):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(_checkpointed, block.forward, options)
+
+
+def _checkpointed(forward: Callable[..., Any], options: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
+    # DenseNet goes on adding to the list that it passes.
+    arguments = tuple([list(argument) if isinstance(argument, list) else argument for argument in arguments])
+    return checkpoint(partial(forward, **keywords), *arguments, **options)
 
 
 class Training:
@@ -50,8 +65,8 @@ class Training:
         model = public.model().to(device)
         if setup in OURS:
             fusednorm.convert(model, recompute=setup.endswith("recompute"))
-        if setup == "checkpointing":
-            _checkpoint_blocks(model, public.blocks)
+        if setup in ("checkpointing", "selective"):
+            _checkpoint_blocks(model, public.blocks, setup == "selective")
         self.call: Callable[..., Any] = model
         if setup.startswith("fused"):
             self.call = torch.compile(model, backend="fusednorm")

@@ -1,4 +1,4 @@
-"""Seven models as their libraries define them, each with a seeded batch and a loss."""
+"""Nine models as their libraries define them, each with a seeded batch and a loss."""
 
 import importlib
 from collections.abc import Callable
@@ -56,6 +56,15 @@ UNET = {
 }
 _IMAGE = (3, 224, 224)
 
+
+def _as_if_trained(resnet: Any) -> nn.Module:
+    """With no statistics to rein them in, new residual blocks would blow the activations up."""
+    for name, gain in resnet.named_buffers():
+        if name.endswith("bn3.weight"):
+            gain.fill_(0.1)
+    return resnet
+
+
 MODELS = {
     "resnet50": PublicModel("torchvision.models", lambda vision: vision.resnet50(), 8, 128, _IMAGE, ("Bottleneck",)),
     "mobilenet_v2": PublicModel(
@@ -68,6 +77,18 @@ MODELS = {
         128,
         _IMAGE,
         ("InvertedResidual", "DepthwiseSeparableConv"),
+    ),
+    "densenet121": PublicModel(
+        "torchvision.models", lambda vision: vision.densenet121(), 8, 128, _IMAGE, ("_DenseLayer",)
+    ),
+    # The backbone of torchvision's detectors and of DETR.
+    "frozen_resnet50": PublicModel(
+        "torchvision",
+        lambda vision: _as_if_trained(vision.models.resnet50(norm_layer=vision.ops.FrozenBatchNorm2d)),
+        8,
+        128,
+        _IMAGE,
+        ("Bottleneck",),
     ),
     "vit_small": PublicModel(
         "timm", lambda timm: timm.create_model("vit_small_patch16_224"), 8, 128, _IMAGE, ("Block",)

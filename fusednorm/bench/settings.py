@@ -16,7 +16,7 @@ from .workloads import DTYPES, OPS
 
 CONTENDERS = ("fused", "torch", "compile", "liger")
 SETUPS = (
-    *("torch", "convert", "recompute", "fused", "fused_recompute", "checkpointing"),
+    *("torch", "convert", "recompute", "fused", "fused_recompute", "checkpointing", "selective"),
     *("compile", "compile_convert", "compile_recompute", "compile_budget", "compile_no_layout"),
     "compile_convert_no_layout",
 )
