@@ -38,6 +38,18 @@ def summed(tensor):
     return tensor
 
 
+def gathers_crash():
+    """DTensor's gather reads device memory from the host on gloo, also with no fusednorm."""
+    return helpers.DEVICE == "cuda" and dist.get_backend() == "gloo"
+
+
+def whole_of(sharded):
+    if not gathers_crash():
+        return sharded.full_tensor()
+    dist.all_gather_object(shards := [None, None], sharded.to_local().cpu())
+    return torch.cat(shards)
+
+
 def assert_synchronised(
     sizes, offset=0.0, activation=None, arrange=torch.clone, wrap=lambda m: m, momentum=0.1, one_path=True
 ):
@@ -210,7 +222,7 @@ def fsdp2_with_bfloat16_parameters():
     assert y.dtype == BF16 and model[1].running_var.dtype == torch.float32
     assert_near(model[1].running_var, whole[1].running_var, 1e-2)
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
-        assert_near(got.grad.full_tensor(), want.grad, 5e-2)
+        assert_near(whole_of(got.grad), want.grad, 5e-2)
 
 
 class Block(nn.Sequential):
@@ -263,7 +275,7 @@ def fusing_and_recomputing_under_fsdp2():
     assert said["fused"].total() == 3 and (calls.count("channels_rebuild"), calls.count("rows_forward")) == (1, 3)
     whole(x).sin().mean().backward()
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
-        assert_near(got.grad.full_tensor(), want.grad, 1e-4)
+        assert_near(whole_of(got.grad), want.grad, 1e-4)
 
 
 @check
@@ -394,9 +406,12 @@ def run_rank(rank, backend, folder):
     outcomes = {}
     for name, function in CHECKS.items():
         try:
-            with fusednorm.use_backend(backend):
-                function()
-            outcomes[name] = "passed"
+            if "dtensor" in name and gathers_crash():
+                outcomes[name] = "skipped"
+            else:
+                with fusednorm.use_backend(backend):
+                    function()
+                outcomes[name] = "passed"
         except Exception:
             outcomes[name] = traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))

@@ -11,6 +11,7 @@ import fusednorm
 import helpers
 from everything import Everything, assert_same_step, image
 from fusednorm import functional as fn
+from fusednorm.recompute import verifying
 from helpers import assert_near, assert_parity, on_kernels, primitive_calls, randn
 
 pytestmark = pytest.mark.gpu
@@ -104,13 +105,13 @@ def gradients(model, y):
 def test_only_the_first_backward_of_a_recomputing_model_waits(triton):
     (plain, model), x = recomputing_blocks(), image()
     gradients(model, model(x))
-    with primitive_calls() as calls, mock.patch.object(torch.Event, "synchronize", side_effect=AssertionError):
+    with primitive_calls() as calls, mock.patch.object(verifying, "_read_copies") as read:
         torch.cuda.set_sync_debug_mode("error")
         try:
             got = gradients(model, model(x))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert calls.count("channels_rebuild") == 2
+    assert calls.count("channels_rebuild") == 2 and read.call_args_list == [mock.call(False)]
     torch.testing.assert_close(got, gradients(plain, plain(x)))
 
 
