@@ -93,6 +93,7 @@ def test_each_new_plan_is_logged_with_its_reason(fresh_plans, caplog):
         "layer_norm_backward of torch.float32 [3, 5] on cpu takes cpu kernels: forward did",
         "layer_norm_backward of torch.float32 [3, 5] on cpu takes the reference maths: "
         "the gradients must themselves be differentiable",
+        "layer_norm_backward of torch.float32 [3, 5] on cpu takes cpu kernels: forward did",
         "layer_norm of torch.float32 [3, 5] on cpu takes torch's operator: use_backend chose it",
     ]
 

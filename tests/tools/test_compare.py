@@ -45,7 +45,11 @@ def test_it_measures_the_contenders_and_leaves_everything_as_it_was(cpu):
     plain, _, one_call, fused, recomputing, _ = (row.peak_bytes for row in result.rows.values())
     assert max(one_call, recomputing) < fused < plain
     text = repr(result)
-    assert text == str(result) and "dropout off" in text and text.endswith(result.recommendation)
+    assert (
+        text == str(result)
+        and "dropout off" in text
+        and text.partition("\n\nstill held")[0].endswith(result.recommendation)
+    )
     assert "less peak memory" in result.recommendation
 
 
