@@ -192,17 +192,26 @@ def is_operand(match: Match, node: Any) -> bool:
     return is_float(node) and node.value.device == match.x.value.device
 
 
+def _weighted(core: Node, numerator: Any, radicand: Node | None, weight: Any) -> Match | None:
+    """`weight * numerator / sqrt(radicand)`, if that is a norm."""
+    if (found := _quotient(core, numerator, radicand)) is None or not is_parameter(found, weight):
+        return None
+    found.weight = term_of(weight)
+    return found
+
+
 def _written_out(node: Node) -> Match | None:
     """x * rsqrt(mean(x²) + eps) and its relatives. The weight may have been multiplied into either factor."""
     if args := _args(node, "div", 2):
-        return _quotient(node, args[0], _raised(args[1], 0.5))
+        radicand = _raised(args[1], 0.5)
+        weighted = (_weighted(node, d, radicand, weight) for d, weight in _either_way(args[0], "mul"))
+        return _quotient(node, args[0], radicand) or next(filter(None, weighted), None)
     for a, b in _either_way(node, "mul"):
         if found := _quotient(node, a, _raised(b, -0.5)):
             return found
         arrangements = [(d, b, w) for d, w in _either_way(a, "mul")] + [(a, r, w) for r, w in _either_way(b, "mul")]
         for numerator, inverse, weight in arrangements:
-            if (found := _quotient(node, numerator, _raised(inverse, -0.5))) and is_parameter(found, weight):
-                found.weight = term_of(weight)
+            if found := _weighted(node, numerator, _raised(inverse, -0.5), weight):
                 return found
     return None
 
