@@ -160,7 +160,7 @@ def lone_rank(monkeypatch):
     dist.init_process_group(
         "nccl" if helpers.DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
     )
-    monkeypatch.setattr("fusednorm.ops.distributed.ranks_to_sync", lambda group: dist.group.WORLD.group_name)
+    monkeypatch.setattr("fusednorm.ops.distributed.ranks_to_sync", lambda group: f"{dist.group.WORLD.group_name}/1")
     yield
     dist.destroy_process_group()
 

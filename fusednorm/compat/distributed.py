@@ -3,27 +3,50 @@
 import functools
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import batchnorm
 
-from fusednorm.compat.names import private
+from fusednorm.compat.dynamo import constant_under_compile
+from fusednorm.compat.names import Feature, private
 
-process_group = private("torch.distributed.distributed_c10d._resolve_process_group")
+# The groups that have been synchronised over, by name.
+known_groups: WeakValueDictionary[str, Any] = WeakValueDictionary()
+process_group = private("torch.distributed.distributed_c10d._resolve_process_group", known_groups.__getitem__)
+FUNCTIONAL_COLLECTIVES = Feature(
+    "fusednorm's SyncBatchNorm takes collectives that a compiler cannot trace",
+    *(
+        f"torch:ops._c10d_functional.{name}"
+        for name in ("all_gather_into_tensor", "all_gather_into_tensor_out", "all_reduce", "wait_tensor")
+    ),
+)
+
+
+@constant_under_compile
+def _has_functional_collectives() -> bool:
+    return FUNCTIONAL_COLLECTIVES.is_available()
 
 
 def all_gathered(tensor: Tensor, size: int, group: str) -> Tensor:
     """By a functional collective, since those are the only ones whose order a compiler keeps."""
-    collectives = torch.ops._c10d_functional
-    if tensor.is_cuda and "nccl" not in torch.distributed.get_backend(process_group(group)):
+    collectives, shape = torch.ops._c10d_functional, (size * len(tensor), *tensor.shape[1:])
+    if not _has_functional_collectives():
+        dist.all_gather_into_tensor(gathered := tensor.new_empty(shape), tensor, process_group(group))
+        return gathered
+    if tensor.is_cuda and "nccl" not in dist.get_backend(process_group(group)):
         # The other form takes gloo's coalesced gather, which reads device memory from the host.
-        out = tensor.new_empty(size * len(tensor), *tensor.shape[1:])
-        return collectives.wait_tensor(collectives.all_gather_into_tensor_out(tensor, size, group, out=out))
+        gathered = collectives.all_gather_into_tensor_out(tensor, size, group, out=tensor.new_empty(shape))
+        return collectives.wait_tensor(gathered)
     return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor, size, group))
 
 
 def all_reduced(tensor: Tensor, group: str) -> Tensor:
+    if not _has_functional_collectives():
+        dist.all_reduce(total := tensor.clone(), group=process_group(group))
+        return total
     collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group))
 

@@ -1,6 +1,7 @@
 """Statistics across ranks, and row norms on the local shard of a DTensor.
 
-A process group goes by its name, `ranks`, since custom ops cannot take the object.
+A process group goes by a string, `ranks`, since custom ops cannot take the object. It has the size as well as the name,
+because a later group may have the same name, and plans and compilers' caches are found by it.
 """
 
 import sys
@@ -16,26 +17,32 @@ from fusednorm.kernels.contracts import RowOperands
 
 
 def ranks_to_sync(group: Any) -> str | None:
-    """The group's name, or None if this process is alone."""
+    """Returns the string for the group, or None if this process is alone."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     group = group or dist.group.WORLD
-    return group.group_name if dist.get_world_size(group) > 1 else None
+    if not torch.compiler.is_dynamo_compiling():
+        compat.known_groups[group.group_name] = group
+    return f"{group.group_name}/{dist.get_world_size(group)}" if dist.get_world_size(group) > 1 else None
 
 
 def size(ranks: str) -> int:
-    return compat.process_group(ranks).size()
+    return int(ranks.rpartition("/")[2])
+
+
+def all_reduced(values: Tensor, ranks: str) -> Tensor:
+    return compat.all_reduced(values, ranks.rpartition("/")[0])
 
 
 def gather_states(state: Tensor, ranks: str) -> Tensor:
     """Every rank's Welford state, [ranks, planes, channels], in rank order: all merge them to the same bits."""
-    return compat.all_gathered(state, size(ranks), ranks).unflatten(0, (size(ranks), len(state)))
+    return compat.all_gathered(state, size(ranks), ranks.rpartition("/")[0]).unflatten(0, (size(ranks), len(state)))
 
 
 class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(values: Tensor, ranks: str, known: Tensor | None) -> Tensor:
-        return compat.all_reduced(values.contiguous(), ranks) if known is None else known.view_as(values).clone()
+        return all_reduced(values.contiguous(), ranks) if known is None else known.view_as(values).clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, str, Tensor | None], output: Tensor) -> None:

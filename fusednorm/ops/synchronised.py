@@ -132,7 +132,7 @@ def _plan_gradients(path: Path, given: ChannelBackwardOperands, spec: ChannelSpe
 
     def run(given: ChannelBackwardOperands) -> Sequence[Tensor | None]:
         sums, *others = add_up(given)
-        return *differentiate(_Summed(*given, compat.all_reduced(sums, ranks))), *others
+        return *differentiate(_Summed(*given, distributed.all_reduced(sums, ranks))), *others
 
     return run
 
