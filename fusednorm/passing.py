@@ -4,8 +4,12 @@ Opacus, quantisation and FLOP counters look `type(module)` up in a table. If the
 Opacus would train a model that it must refuse. Only `is` tells the two classes apart, so a cache of ours uses `id`.
 """
 
+import sys
 from abc import ABCMeta
+from types import FrameType
 from typing import Any
+
+import torch
 
 
 class _Ancestry(tuple[type, ...]):
@@ -26,10 +30,18 @@ class Passing(ABCMeta):
         return _Ancestry(vars(type)["__mro__"].__get__(cls))
 
     def __eq__(cls, other: object) -> bool:
-        return _passes_for(cls) is _passes_for(other)
+        if _passes_for(cls) is not _passes_for(other):
+            return False
+        return cls is other or torch.compiler.is_dynamo_compiling() or not _is_deriving_a_class(sys._getframe(1))
 
     def __hash__(cls) -> int:
         return object.__hash__(_passes_for(cls))
+
+
+def _is_deriving_a_class(caller: FrameType) -> bool:
+    """FSDP2 keeps the class that it derives from each, and would give one module the other's."""
+    package = caller.f_globals.get("__name__", "")
+    return package.startswith(("torch.distributed.fsdp._fully_shard", "torch.distributed._composable"))
 
 
 def _passes_for(kind: Any) -> Any:
