@@ -18,6 +18,8 @@ from fusednorm.ops.dispatch import requested_backend
 SHAPES_KEPT = 512
 VARIANTS_KEPT = 16  # of one shape: for other dtypes, strides, devices and autocast states
 
+_SAVED_OPERANDS = ("x", "residual", "weight", "bias", "gate")
+
 # A run takes the record of operands.
 Run = Callable[[Any], Any]
 Planner = Callable[[Any, Any], Run]
@@ -71,6 +73,19 @@ def _extents(given: Any) -> list[tuple[int, int, int]]:
     return [(place, t.itemsize, checks.extent(t)) for place, t in enumerate(given) if t is not None]
 
 
+def _has_inference_tensors(given: Any) -> bool:
+    """Autograd cannot save one, but a norm that was written by hand may have saved only what it made from it."""
+    tensors = {name: tensor for name, tensor in given._asdict().items() if type(tensor) in compat.PLAIN_TENSORS}
+    if not (_is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())):
+        return False
+    return any(tensor.is_inference() for name, tensor in tensors.items() if name in _SAVED_OPERANDS)
+
+
+def _saveable(given: Any) -> Any:
+    operands = {name: getattr(given, name, None) for name in _SAVED_OPERANDS}
+    return given._replace(**{name: t.clone() for name, t in operands.items() if t is not None and t.is_inference()})
+
+
 def planned(planner: Planner, channel_dim: int | None = None, is_a_node: bool = False) -> Callable[[Any, Any], Any]:
     """From `planner(call, given) -> run`, makes a function of the same arguments that gives `run(given)`.
 
@@ -87,6 +102,8 @@ def planned(planner: Planner, channel_dim: int | None = None, is_a_node: bool = 
         if subclasses.are_among(given) and requested_backend() != "torch":
             return partial(subclasses.on_plain_tensors, partial(function, call))
         checks.memory(given)
+        if is_a_node and _has_inference_tensors(given):
+            return lambda given: function(call, _saveable(given))
         run, present = planner(call, given), picker(given)
         tensors = present(given)
         # A guard fails where one tensor is given twice.
