@@ -4,10 +4,12 @@ Its forward is an adapter that the user registered, or else the original's, trac
 """
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,9 @@ from fusednorm.recompute.dropping import recomputing
 
 Adapter = Callable[..., Any]
 _registered: dict[int, tuple[type, Adapter]] = {}  # by the class's id
+# Both are by the ids of the original and its adapter, which the subclass keeps alive.
+_lasting_subclasses: dict[tuple[int, int], type] = {}
+_passing_subclasses: WeakValueDictionary[tuple[int, int], type] = WeakValueDictionary()
 
 
 def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
@@ -62,6 +67,8 @@ class Adapted:
             super().__init_subclass__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if "_original_class" not in vars(type(self)):  # a class that the program derived from the converted one
+            return super().__reduce_ex__(protocol)  # type: ignore[return-value]
         # The subclass cannot be imported by name, so a pickle names the original.
         return new_registered if self._has_own_formula else new_adapted, (self._original_class,), self.__getstate__()
 
@@ -76,7 +83,11 @@ class Adapted:
 
 
 def adapted_class(original: Any) -> Any:
-    return _subclass(id(original), original, _registered.get(id(original), (None, None))[1])
+    _, adapter = _registered.get(id(original), (None, None))
+    # A class that cannot be imported may be one of many that a program makes and drops.
+    is_lasting = getattr(sys.modules.get(original.__module__), original.__qualname__, None) is original
+    subclasses, key = _lasting_subclasses if is_lasting else _passing_subclasses, (id(original), id(adapter))
+    return subclasses.get(key) or subclasses.setdefault(key, _subclass(original, adapter))
 
 
 def new_adapted(original: type[nn.Module]) -> nn.Module:
@@ -152,28 +163,60 @@ def _checked(adapter: Adapter) -> Adapter:
     return run
 
 
-def _converted(original: Any) -> Adapter:
-    def swapped(module: Any, ranks: str | None, *args: Any, **kwargs: Any) -> Any:
-        def run() -> Any:
-            with Synchronising(ranks):
-                return original.forward(module, *args, **kwargs)
+def _synchronised(forward: Adapter, module: Any, ranks: str | None, *args: Any, **kwargs: Any) -> Any:
+    def run() -> Any:
+        with Synchronising(ranks):
+            return forward(module, *args, **kwargs)
 
-        return compat.undoing_its_effects(run)
+    return compat.undoing_its_effects(run)
 
-    traced = TracedForward(lambda *args, **kwargs: original.forward(*args, **kwargs))
-    synchronised = TracedForward(swapped, is_given_the_ranks=True)
 
-    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+class ConvertedForward:
+    """The forward of an adapted class."""
+
+    def __init__(self, original: Any, adapter: Adapter | None) -> None:
+        def as_written(*args: Any, **kwargs: Any) -> Any:  # the class's forward may be replaced later
+            return original.forward(*args, **kwargs)
+
+        def over_ranks(*args: Any, **kwargs: Any) -> Any:
+            return _synchronised(as_written, *args, **kwargs)
+
+        self.original, self.adapter = original, None if adapter is None else _checked(adapter)
+        self.traced, self.traced_over_ranks = TracedForward(as_written), TracedForward(over_ranks, True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle stores a bound forward, as accelerate's hooks hold it, with all that it refers to."""
+        return converted_forward_of, (self.original,)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Proxy):
+            # The tracer went into the original too, and gave its nodes the same names.
+            if self.adapter is None and not compat.is_synchronised(module):
+                return self.original.forward(module, *args, **kwargs)
+            if compat.is_fx_leaf(module, args[0]):
+                return compat.fx_call(module, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
+            return self._run(module, args, kwargs)
+        return recomputing(module.__dict__[compat.RECOMPUTES], self._run, module, args, kwargs)
+
+    def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.adapter is not None:
+            return self.adapter(module, *args, **kwargs)
         is_shared = module.training and compat.is_synchronised(module)
         ranks = distributed.ranks_to_sync(compat.group_of(module)) if is_shared else None
         if not torch.compiler.is_dynamo_compiling():
-            return synchronised(module, (ranks, *args), kwargs) if is_shared else traced(module, args, kwargs)
+            if is_shared:
+                return self.traced_over_ranks(module, (ranks, *args), kwargs)
+            return self.traced(module, args, kwargs)
         if ranks is not None:
-            return swapped(module, ranks, *args, **kwargs)
+            return _synchronised(self.original.forward, module, ranks, *args, **kwargs)
         traced_norm.ask_for_fusion()
-        return original.forward(module, *args, **kwargs)
+        return self.original.forward(module, *args, **kwargs)
 
-    return run
+
+def converted_forward_of(original: type[nn.Module]) -> ConvertedForward:
+    """Pickles refer to this function by name."""
+    return adapted_class(original)._converted_forward
 
 
 @cache
@@ -183,24 +226,12 @@ def _metaclass_over(metaclass: type) -> Any:
     return Passing if issubclass(Passing, metaclass) else type("Passing", (Passing, metaclass), {})
 
 
-@cache
-def _subclass(identity: int, original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:
-    run = _converted(original) if adapter is None else _checked(adapter)
-
-    def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Proxy):
-            if compat.is_fx_leaf(self, args[0]):
-                return compat.fx_call(self, *args, **kwargs)
-            if adapter is None:
-                return original.forward(self, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in vars(self):
-            return run(self, *args, **kwargs)
-        return recomputing(vars(self)[compat.RECOMPUTES], lambda: run(self, *args, **kwargs))
-
+def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:
+    forward = ConvertedForward(original, adapter)
     # The name and the signature stay, for wrap policies and for callers that look at either.
     members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
     members |= {"_original_class": original, "_has_own_formula": adapter is not None}
-    members["forward"] = compat.scripted_as(_fused_forward, original.forward)
+    members |= {"_converted_forward": forward, "forward": compat.scripted_as(forward, original.forward)}
     # `super().forward` then reaches fusednorm's SyncBatchNorm, which unlike torch's can be traced.
     is_torchs_sync = issubclass(original, batchnorm.SyncBatchNorm) and not issubclass(original, modules.Fused)
     between = (modules.SyncBatchNorm,) if is_torchs_sync and original is not batchnorm.SyncBatchNorm else ()

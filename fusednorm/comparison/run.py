@@ -100,7 +100,9 @@ def _measure(trials: dict[str, Trial], with_float64: bool | None) -> Comparison:
     weights = sum(tensor.nbytes for tensor in (*plain.model.parameters(), *plain.model.buffers()))
     for name in with_progress(times, "compare: memory"):
         rows[name].seconds, rows[name].peak_bytes = times[name], weights + trials[name].memory().peak
-    holders = trials[result.RECOMPUTE].holders() if result.RECOMPUTE in trials else None
+    holders = (
+        trials[result.RECOMPUTE].holders() if result.RECOMPUTE in trials and compat.RECOMPUTING.is_available() else None
+    )
     norms = norms_of(plain.model)
     share = median(share_of_norms(plain, norms) for _ in range(3))
     in_float64 = weights <= SMALL_WEIGHTS if with_float64 is None else with_float64
@@ -137,6 +139,6 @@ def compare(
         )
     device = others.pop() if others else torch.device("cpu")
     # Traced, NumPy's random numbers would come from torch's generator instead.
-    with warnings.catch_warnings(), forked_randomness(device), compat.dynamo_settings({"trace_numpy": False}):
+    with warnings.catch_warnings(), forked_randomness(device), compat.numpy_left_untraced():
         warnings.filterwarnings("ignore", "fusednorm.*(converted nothing|found no norm|revert kept)")
         return _measure(_trials(model, arguments, device, with_compile), with_float64)

@@ -10,14 +10,29 @@ import torch
 from torch import Tensor
 
 from fusednorm.compat.modules import T
-from fusednorm.compat.names import find, private
+from fusednorm.compat.names import Feature, find, private
 from fusednorm.compat.tensors import is_lazy
 
-assert_on_the_device = private("torch._assert_async", lambda *_: None)
+RECOMPUTING = Feature(
+    "fusednorm recomputes nothing",
+    "torch._assert_async",
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch._C._autograd._get_current_graph_task_keep_graph",
+    "torch._C._storage_Use_Count",
+    "torch._C._FunctionBase._raw_saved_tensors",
+    "torch.autograd.Variable._execution_engine.queue_callback",
+    *(f"torch._C._autograd.SavedTensor.{name}" for name in ("data", "unpack_hook", "register_hooks")),
+    *(
+        f"torch._C:_functions.ReluBackward0.{name}"
+        for name in ("_raw_saved_result", "_saved_result", "_input_metadata", "_sequence_nr")
+    ),
+)
+
+assert_on_the_device = private("torch._assert_async")
 saved_tensors_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 # Whether the backward that is running retains its graph. It is true outside backward.
-keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph", lambda: True)
-storage_use_count = private("torch._C._storage_Use_Count", lambda _: 0)
+keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
+storage_use_count = private("torch._C._storage_Use_Count")
 address_of, version_of = attrgetter("_cdata"), attrgetter("_version")
 age_of = methodcaller("_sequence_nr")
 
@@ -63,7 +78,7 @@ def after_backward(callback: Callable[[], None]) -> bool:
     """False if no backward is running."""
     try:
         cast(Any, torch.autograd.Variable)._execution_engine.queue_callback(callback)
-    except (AttributeError, RuntimeError):
+    except RuntimeError:
         return False
     return True
 

@@ -3,11 +3,9 @@
 import inspect
 import itertools
 import logging
-import os
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -15,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusednorm.compat.names import Gone, find, private
+from fusednorm.compat.names import Feature, find, private
 from fusednorm.compat.tensors import TRACED_TENSORS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,30 +21,25 @@ F = TypeVar("F", bound=Callable[..., Any])
 EXCLUDED, RECOMPUTES = "_excluded_from_fusednorm", "_recomputed_by_fusednorm"
 _regions = itertools.count(2**20)  # past those of torch's checkpoints
 
-_set_eval_frame = private("torch._C._dynamo.eval_frame.set_eval_frame", lambda callback: None)
+FUSING = Feature(
+    "fusednorm fuses no norm with its neighbours in a compiled graph",
+    "torch.utils._pytree.tree_leaves",
+    "torch.utils._pytree.tree_map",
+    "torch.utils._python_dispatch._disable_current_modes",
+    "torch._subclasses.fake_tensor.FakeTensor",
+    "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
+    "torch._dynamo.output_graph.OutputGraph.add_graph_finalizer",
+    "torch._dynamo.guards.GuardBuilder.ID_MATCH",
+    "torch._dynamo.guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT",
+    "torch._dynamo.guards.install_guard",
+    "torch._dynamo.source.AttrSource",
+)
 
 
-def _stance() -> str:
-    return getattr(getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None), "stance", "default")
-
-
-def dynamo_is_on() -> bool:
-    is_disabled = find("torch._dynamo.config.disable") or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-    return _stance() == "default" and not is_disabled
-
-
-def dynamo_settings(wanted: dict[str, Any]) -> Any:
+def numpy_left_untraced() -> Any:
     config = find("torch._dynamo.config")
-    return config.patch({name: value for name, value in wanted.items() if hasattr(config, name)})
-
-
-def run_if_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs a graph that Dynamo has for the call, or else the function itself. torch.compile takes longer."""
-    prior = _set_eval_frame(None if _stance() == "force_eager" else False)
-    try:
-        return function(*arguments)
-    finally:
-        _set_eval_frame(prior)
+    return config.patch(trace_numpy=False) if hasattr(config, "trace_numpy") else nullcontext()
 
 
 def constant_under_compile(function: F) -> F:
@@ -76,8 +69,7 @@ def undoing_its_effects(function: Callable[[], Any]) -> Any:
 
 def current_compilation() -> Any:
     """An object that is the same for all the graphs of one call of torch.compile."""
-    translator = find("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")
-    return current_compilation if translator is None else translator().output.compiler_fn
+    return _output_graph().compiler_fn
 
 
 def _output_graph() -> Any:
@@ -117,12 +109,13 @@ def in_converted_modules(node: fx.Node) -> bool:
 
 def before_the_backend(rewrite: Callable[[fx.GraphModule], None], unless: str) -> None:
     """Has the graph that Dynamo is tracing rewritten once it is whole, unless its compiler is in that package."""
-    with suppress(AttributeError, Gone):
-        output = _output_graph()
-        backend = inspect.unwrap(getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn))
-        package = getattr(getattr(backend, "compiler_fn", backend), "__module__", "")
-        if not package.startswith(unless) and rewrite not in output.register_finalizer_fns:
-            output.add_graph_finalizer(rewrite)
+    if not FUSING.is_available():
+        return
+    output = _output_graph()
+    backend = inspect.unwrap(getattr(output.compiler_fn, "_torchdynamo_orig_backend", output.compiler_fn))
+    package = getattr(getattr(backend, "compiler_fn", backend), "__module__", "")
+    if not package.startswith(unless) and rewrite not in output.register_finalizer_fns:
+        output.add_graph_finalizer(rewrite)
 
 
 @contextmanager
@@ -147,7 +140,7 @@ def is_dynamos_refusal(error: Exception) -> bool:
 def is_under_a_skipped_forward() -> bool:
     """Whether Dynamo gave up on a module, and is now compiling one of the pieces that it calls."""
     names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    return "forward" in itertools.takewhile("compile_wrapper".__ne__, names)
+    return any(name.startswith("forward") for name in itertools.takewhile("compile_wrapper".__ne__, names))
 
 
 @contextmanager
@@ -168,6 +161,15 @@ def surely(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
     return guard_or_false(condition)
+
+
+def always(condition: Any) -> bool:
+    """Whether it holds for every size that a compiler allows. It adds no guard, so it suits a choice of speed alone."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
 
 
 def depends_on_data(sizes: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """The modes, tracers and transforms that may be watching this thread."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -35,6 +36,14 @@ def is_watched() -> bool:
     """Whether something expects to see each operator that the user's code calls."""
     return bool(
         dispatch_modes() or has_function_modes() or transforms_active() or is_jit_tracing() or forward_ad_active()
+    )
+
+
+def is_debugged() -> bool:
+    """Whether a debugger, or a tool for coverage, expects to see each line."""
+    monitoring = getattr(sys, "monitoring", None)
+    return sys.gettrace() is not None or (
+        monitoring is not None and monitoring.get_tool(monitoring.DEBUGGER_ID) is not None
     )
 
 

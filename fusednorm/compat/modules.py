@@ -1,6 +1,7 @@
 """torch.nn's base classes and hooks, and what fx and TorchScript need of a module."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
@@ -23,6 +24,7 @@ else:
 NormBase: Any = BatchNormBase.__base__
 TORCH_NORMS = (NormBase, normalization.LayerNorm, normalization.RMSNorm, normalization.GroupNorm)
 
+_forwards = itertools.count()
 has_global_hooks = private("torch.nn.modules.module._has_any_global_hook", lambda: True)
 # It makes `jit.script` emit an operator of torch's, which has the same signature, for calls to a function.
 script_as = find("torch.jit._builtins._register_builtin") or (lambda *_: None)
@@ -107,4 +109,6 @@ def scripted_as(method: Callable[..., Any], original: Any) -> Any:
 
     # TorchScript follows `__wrapped__` to the source, but looks its names up in the globals of what it was given.
     namespace = getattr(original, "__globals__", globals())
-    return functools.wraps(original)(FunctionType(forward.__code__, namespace, closure=forward.__closure__))
+    # Dynamo keeps its graphs, and its limit on them, with the code.
+    code = forward.__code__.replace(co_name=f"forward_{next(_forwards)}")
+    return functools.wraps(original)(FunctionType(code, namespace, closure=forward.__closure__))

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from fusednorm import adapters, compat, modules
-from fusednorm.conversion.probe import MOST_MEMBERS, NOT_A_NORM, Finding, probe
+from fusednorm.conversion.probe import NOT_A_NORM, Finding, probe
 from fusednorm.fusions import AddNorm, NormActivation
 from fusednorm.passing import Passing
 
@@ -51,46 +52,29 @@ def _torch_formula(module: nn.Module) -> Finding:
     return Finding(f"{modules.operator_of(kind)}(x)")
 
 
-def _likeness(module: nn.Module) -> Any:
-    """Modules that differ only in their sizes and rates share one probe. A small integer may be a dimension."""
-    parts: list[Any] = []
-    for member in module.modules():
-        options = [
-            (name, value)
-            for name, value in vars(member).items()
-            if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 5)
-        ]
-        ranks = [(name, tensor.dim()) for name, tensor in member.named_parameters(recurse=False)]
-        parts += [id(type(member)), *options, *ranks]
-    return tuple(parts)
-
-
-def _judge(name: str, module: nn.Module, probed: dict[Any, Finding]) -> Verdict:
+def _judge(name: str, module: nn.Module) -> Verdict:
     def skipped(reason: str) -> Verdict:
         return Verdict(name, module, Finding(None, reason))
 
     kind = type(module)
     if any(map(nn.parameter.is_lazy, module.parameters())) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
-        return (
-            skipped("lazy; run one batch, then convert")
-            if isinstance(module, compat.TORCH_NORMS)
-            else Verdict(name, module, NOT_A_NORM)
-        )
-    new_class, runs_kernels = (
-        None,
-        isinstance(module, modules.Fused) and any(kind.forward is fused.forward for fused in _FUSED.values()),
-    )
+        is_a_norm = isinstance(module, compat.TORCH_NORMS)
+        return skipped("lazy; run one batch, then convert") if is_a_norm else Verdict(name, module, NOT_A_NORM)
+    if isinstance(module, torch.jit.ScriptModule):
+        is_a_norm = "Norm" in module.original_name
+        return skipped("scripted; convert cannot change it") if is_a_norm else Verdict(name, module, NOT_A_NORM)
+    new_class = None
+    runs_kernels = isinstance(module, modules.Fused) and any(kind.forward is fused.forward for fused in _FUSED.values())
     if adapters.has_adapter(kind) or (isinstance(module, adapters.Adapted) and module._has_own_formula):
         finding = Finding("its registered adapter")
     elif runs_kernels and module._is_patched():  # type: ignore[operator]
         return skipped("its forward or its function was replaced in torch")
     elif runs_kernels or (kind in _FUSED and not isinstance(kind, Passing) and modules.is_stock(kind.forward)):
         finding, new_class = _torch_formula(module), _FUSED.get(kind)
-    elif isinstance(module, AddNorm | NormActivation) or sum(1 for _ in module.modules()) > MOST_MEMBERS:
+    elif isinstance(module, AddNorm | NormActivation):
         finding = NOT_A_NORM
     else:
-        key = _likeness(module)
-        finding = probed.get(key) or probed.setdefault(key, probe(module))
+        finding = probe(module)
     if finding.formula is None:
         return Verdict(name, module, finding)
     if not can_change_class(module):
@@ -106,8 +90,7 @@ def _judge(name: str, module: nn.Module, probed: dict[Any, Finding]) -> Verdict:
 
 def verdicts(op: str, model: nn.Module) -> Iterator[Verdict]:
     """For each module that is a norm, or that would be converted along with the norm that it holds."""
-    probed: dict[Any, Finding] = {}
     for name, module in named_modules(op, model):
-        verdict = _judge(name, module, probed)
+        verdict = _judge(name, module)
         if verdict.finding.is_norm or verdict.finding.formula is not None:
             yield verdict

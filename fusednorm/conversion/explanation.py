@@ -32,7 +32,9 @@ def _status(verdict: Verdict, bypassed: set[nn.Module]) -> str:
     if finding.formula is None:
         return f"skipped: {finding.reason}"
     status = f"fused: {finding.formula}" if verdict.is_fused else f"would be converted: {finding.formula}"
-    return status + _FAST_PATH * (verdict.module in bypassed)
+    if not finding.is_whole:
+        return f"in part: only its {finding.formula} {'runs' if verdict.is_fused else 'would run'} on a kernel"
+    return status + _FAST_PATH if verdict.module in bypassed else status
 
 
 def explain(model: nn.Module) -> str:
@@ -56,14 +58,14 @@ def explain(model: nn.Module) -> str:
     for verdict in found:
         groups[type(verdict.module).__name__, _status(verdict, bypassed)].append(verdict.name or "(model)")
     rows = [("module", "class", "status")]
-    rows += [(names[0], kind + f"×{len(names)}" * (len(names) > 1), status) for (kind, status), names in groups.items()]
+    for (kind, status), names in groups.items():
+        rows.append((names[0], f"{kind}×{len(names)}" if len(names) > 1 else kind, status))
     norms = [verdict for verdict in found if verdict.finding.is_norm]
-    fused, waiting = sum(verdict.is_fused for verdict in norms), sum(bool(verdict.new_class) for verdict in norms)
+    whole = [verdict for verdict in norms if verdict.finding.is_whole]
+    fused, waiting = sum(verdict.is_fused for verdict in whole), sum(bool(verdict.new_class) for verdict in whole)
     summary = f"{fused} of {len(norms)} fused"
-    if waiting:
-        summary = (
-            f"{summary}; convert would fuse {waiting} more"
-            if fused
-            else f"convert would fuse {waiting} of {len(norms)}"
-        )
+    if waiting and fused:
+        summary += f"; convert would fuse {waiting} more"
+    elif waiting:
+        summary = f"convert would fuse {waiting} of {len(norms)}"
     return _Table("\n".join([*aligned(rows), summary]))

@@ -6,21 +6,22 @@ Dynamo runs none of the user's code for real. A mistake here costs only speed, s
 import inspect
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusednorm import compat
+from fusednorm.conversion import screening
 from fusednorm.graph.calls import formula
 from fusednorm.graph.forward import graph_of, reason_for
 from fusednorm.graph.from_fx import Reading
 from fusednorm.graph.grow import find_norms, find_variances
 
-MOST_MEMBERS = 12
-_NORM_NAME = re.compile(r"Norm(?![a-z])")
 # Only a norm by name that has refused all inputs so far is given more than this many.
 FEWEST_TRIES = 4
 USUAL_WIDTH = 32
@@ -33,28 +34,31 @@ class Finding(NamedTuple):
     reason: str = ""
     is_norm: bool = True  # False if it only holds norms, or only has a norm's name
     ends_with_batch_norm: bool = False  # and its children: no arithmetic of its own follows
+    is_whole: bool = True  # False if only a variance inside it has a kernel
 
 
 NOT_A_NORM = Finding(None, is_norm=False)
+_findings = WeakIdKeyDictionary()  # by class, and then by likeness
 
 
-def _twin(module: nn.Module) -> nn.Module:
-    """It is unconverted, has no hooks, and holds empty CPU tensors. Those that sharding emptied get a size back."""
+def _twin(module: nn.Module, empty: Callable[..., Tensor]) -> nn.Module:
+    """It is unconverted, has no hooks, and holds fake CPU tensors. Those that sharding emptied get a size back."""
     width = next((size for size in (getattr(module, name, None) for name in _WIDTH_NAMES) if size), USUAL_WIDTH)
 
     def like(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
             return None
         shape = tensor.shape if tensor.numel() else getattr(tensor, "ds_shape", width)
-        empty = torch.empty(shape, dtype=tensor.dtype, device="cpu")
-        return nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty
+        fake = empty(shape, dtype=tensor.dtype)
+        return nn.Parameter(fake, requires_grad=False) if isinstance(tensor, nn.Parameter) else fake
 
     twin = object.__new__(compat.original_class(type(module)))
     own = {name: value for name, value in vars(module).items() if name != "forward"}
     # In training, a BatchNorm may read its count of batches or its process group, which no probe can.
     vars(twin).update(own | vars(nn.Module()), training=module.training and not isinstance(module, compat.NormBase))
-    for table, copy in ("_parameters", like), ("_buffers", like), ("_modules", lambda m: m if m is None else _twin(m)):
-        vars(twin)[table] = {name: copy(value) for name, value in own[table].items()}
+    for table in "_parameters", "_buffers":
+        vars(twin)[table] = {name: like(tensor) for name, tensor in own[table].items()}
+    vars(twin)["_modules"] = {name: None if m is None else _twin(m, empty) for name, m in own["_modules"].items()}
     return twin
 
 
@@ -75,8 +79,9 @@ def _widths(module: nn.Module) -> list[tuple[int, ...]]:
     )[:2]
 
 
-def _likely_arguments(module: nn.Module, dtype: torch.dtype) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    example = partial(torch.empty, dtype=dtype, device="cpu")
+def _likely_arguments(
+    module: nn.Module, example: Callable[..., Tensor]
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     parameters = list(inspect.signature(type(module).forward).parameters.values())[2:]
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     required, optional = [p.name for p in named if p.default is p.empty], [p.name for p in named if p.default is None]
@@ -91,13 +96,13 @@ def _likely_arguments(module: nn.Module, dtype: torch.dtype) -> Iterator[tuple[t
             (2, channels, 3, 5, 7),
             (2, *width),
         ):
-            for extra in [[name] for name in reversed(optional)] * bool(conditions) + [[]]:
+            for extra in [*([name] for name in reversed(optional) if conditions), []]:
                 for other in [*conditions, shape] if required or extra else [shape]:
                     # Of several, a condition comes last, after a second stream like the first.
                     names = [*required, *extra]
                     yield (
-                        (example(*shape),),
-                        {name: example(*(other if name == names[-1] else shape)) for name in names},
+                        (example(shape),),
+                        {name: example(other if name == names[-1] else shape) for name in names},
                     )
 
 
@@ -108,45 +113,78 @@ def _finding(graph: fx.Graph, is_named: bool, holds_norms: bool) -> Finding:
         text = "; ".join(dict.fromkeys(map(formula, own)))
         after = calls[calls.index(own[0].last) + 1 :]
         ends = [match.op for match in matches] == ["batch_norm"] and all(node.in_child for node in after)
-        return Finding(text, is_norm=not holds_norms, ends_with_batch_norm=ends)
+        return Finding(
+            text, is_norm=not holds_norms, ends_with_batch_norm=ends, is_whole=own[0].op not in ("var", "std")
+        )
     names = [getattr(node.function, "__name__", "") for node in calls if node.follows_input]
     if is_named and not holds_norms and any(map(_STATISTICS.search, names)):
         return Finding(None, "computes a formula that fusednorm has no kernel for")
     return NOT_A_NORM
 
 
+def _fake_empty(mode: Any, shape: Any, dtype: torch.dtype) -> Tensor:
+    with mode:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _trace_twin(module: nn.Module, read: Callable[[fx.Graph], Finding]) -> Finding | str:
+    """Returns the finding, or why there is none."""
+    empty = partial(_fake_empty, compat.fake_tensors())
+    twin, accepted, reason = _twin(module, empty), None, "its forward took none of the inputs tried"
+    dtype = next((t.dtype for t in (*twin.parameters(), *twin.buffers()) if t.is_floating_point()), torch.float32)
+    for number, (args, kwargs) in enumerate(_likely_arguments(twin, partial(empty, dtype=dtype))):
+        if number >= FEWEST_TRIES and (accepted or not screening.is_named_a_norm(module)):
+            break
+        try:
+            accepted = graph_of(type(twin).forward, twin, args, kwargs, read)
+        except Exception as error:
+            if compat.is_dynamos_refusal(error):
+                return accepted or reason_for(error)
+        # A formula that needs a certain width may be a norm for the next input.
+        if accepted and (accepted.formula is not None or not accepted.is_norm):
+            break
+    return accepted or reason
+
+
+def _likeness(module: nn.Module) -> Hashable:
+    """Modules that differ only in their sizes and rates share one probe. A small integer may be a dimension."""
+    parts: list[Any] = []
+    for member in module.modules():
+        options = [
+            (name, value)
+            for name, value in vars(member).items()
+            if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 5)
+        ]
+        ranks = [(name, tensor.dim()) for name, tensor in member.named_parameters(recurse=False)]
+        forward = inspect.getattr_static(compat.original_class(type(member)), "forward")
+        parts += [type(member).__qualname__, id(forward), *options, *ranks]
+    return tuple(parts)
+
+
 def probe(module: nn.Module) -> Finding:
-    """Under any name, a module with no matrices and no norms inside may be a norm. Others need "Norm" in theirs."""
-    members, kind = list(module.modules()), compat.original_class(type(module))
-    is_named = bool(_NORM_NAME.search(kind.__name__)) or isinstance(module, compat.TORCH_NORMS)
-    holds_norms = any(compat.is_norm_module(m) or _NORM_NAME.search(type(m).__name__) for m in members[1:])
-    has_layers = any(next(member.parameters(), None) is not None for member in module.children())
-    if len(members) > MOST_MEMBERS or kind.forward in (nn.Module.forward, nn.Sequential.forward):
+    if len(list(islice(module.modules(), screening.MOST_MEMBERS + 1))) > screening.MOST_MEMBERS:
         return NOT_A_NORM
-    if not is_named and (holds_norms or has_layers or kind.__module__.startswith("torch.")):
+    known, likeness = _findings.setdefault(compat.original_class(type(module)), {}), _likeness(module)
+    if likeness not in known and not screening.may_be_a_norm(module):
+        known[likeness] = NOT_A_NORM
+    if known.get(likeness) is NOT_A_NORM:
         return NOT_A_NORM
-    read, reason = partial(_finding, is_named=is_named, holds_norms=holds_norms), "torch.compile is switched off"
-    accepted: Finding | None = None
-    with (
-        compat.unwatched(),
-        torch.inference_mode(False),
-        warnings.catch_warnings(action="ignore"),
-        compat.quiet_fake_tensors(),
-    ):
-        twin = _twin(module)
-        dtype = next((t.dtype for t in (*twin.parameters(), *twin.buffers()) if t.is_floating_point()), torch.float32)
-        tries = _likely_arguments(twin, dtype) if compat.dynamo_is_on() else ()
-        for number, (args, kwargs) in enumerate(tries):
-            if number >= FEWEST_TRIES and (accepted or not is_named):
-                break
-            try:
-                accepted = graph_of(kind.forward, twin, args, kwargs, read)
-            except Exception as error:
-                reason = "its forward took none of the inputs tried"
-                if compat.is_dynamos_refusal(error):
-                    reason = reason_for(error)
-                    break
-            # A formula that needs a certain width may be a norm for the next input.
-            if accepted and (accepted.formula is not None or not accepted.is_norm):
-                break
-    return accepted or (Finding(None, reason) if is_named and not holds_norms and not has_layers else NOT_A_NORM)
+    is_named, holds_norms = screening.is_named_a_norm(module), screening.holds_norms(module)
+    is_listed = is_named and not holds_norms and not screening.has_layers(module)
+    if obstacle := compat.obstacle_to_tracing():
+        return Finding(None, obstacle) if is_listed else NOT_A_NORM
+    if likeness not in known:
+        found: Finding | str = "it asks for its own class, which convert would change"
+        if not screening.minds_a_subclass(module):
+            with (
+                compat.signals_deferred(),
+                compat.unwatched(),
+                torch.inference_mode(False),
+                warnings.catch_warnings(action="ignore"),
+                compat.quiet_fake_tensors(),
+            ):
+                found = _trace_twin(module, partial(_finding, is_named=is_named, holds_norms=holds_norms))
+        if isinstance(found, str):
+            found = Finding(None, found) if is_listed else NOT_A_NORM
+        known[likeness] = found
+    return known[likeness]

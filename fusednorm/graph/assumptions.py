@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusednorm import compat
+from fusednorm.graph.bytecode import untraceable_statement
+
 _code_of = attrgetter("__code__")
 _UNGUARDED = (os.environ, os.getenv, vars, torch.cuda.is_available, torch.accelerator.is_available)
 
@@ -33,7 +36,9 @@ def _refuse_the_unguarded(guard: Any, is_given_the_ranks: bool) -> None:
     is_unguarded = any(guard.value is value for value in _UNGUARDED)
     asks_about_ranks = _package_of(guard.value) == "torch.distributed.distributed_c10d"
     if is_unguarded or (asks_about_ranks and not is_given_the_ranks):
-        raise NotImplementedError("it reads the environment, the process group or `vars`, which Dynamo would freeze")
+        raise NotImplementedError(
+            "it reads the environment, the process group, the GPUs or `vars`, which Dynamo would freeze"
+        )
 
 
 class Assumptions:
@@ -57,6 +62,8 @@ class Assumptions:
     def add_graph(self, module: fx.GraphModule) -> None:
         if any(isinstance(child, fx.GraphModule) for child in module.children()):
             raise NotImplementedError("it has an autograd Function, a checkpoint or a branch of its own")
+        if statement := untraceable_statement(compat.traced_code()):
+            raise NotImplementedError(statement)
         called = {str(node.target) for node in module.graph.nodes if node.op == "call_method"}
         for name in called.intersection(dir(Tensor)).difference(self._tensor_methods):
             self._tensor_methods.append(name)

@@ -5,7 +5,6 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, cast
@@ -105,6 +104,13 @@ def fuse(module: fx.GraphModule, fused: Counter[str], left: Counter[str], takes_
     module.recompile()
 
 
+def _without_fusing(module: fx.GraphModule) -> Callable[..., Any]:
+    for inner in _checkpointed(module):
+        _without_fusing(inner)
+    module.recompile()
+    return leaving_modes_on_error(module)
+
+
 def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Callable[..., Any]:
     """By its second step, every graph of the model has been seen."""
     runs = 0
@@ -121,15 +127,13 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
 
 def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """It takes `mode` and `options` as torch's compilers do, and has no use for them."""
-    fused, left, recomputes = Counter[str](), Counter[str](), False
-    mark: bool | str = True
-    with suppress(compat.Gone):  # which has warned, before anything was changed
-        regions = [region for region in module.modules() if isinstance(region, fx.GraphModule)]
-        nodes = [node for region in regions for node in region.graph.nodes]
-        recomputes = any(map(compat.in_marked_modules(compat.RECOMPUTES), nodes))
-        if any(map(compat.in_marked_modules(compat.EXCLUDED), nodes)):
-            mark = NORMS_ONLY
-        fuse(module, fused, left)
+    if not compat.FUSING.is_available():
+        return _without_fusing(module)
+    nodes = [node for region in module.modules() if isinstance(region, fx.GraphModule) for node in region.graph.nodes]
+    recomputes = any(map(compat.in_marked_modules(compat.RECOMPUTES), nodes))
+    mark = NORMS_ONLY if any(map(compat.in_marked_modules(compat.EXCLUDED), nodes)) else True
+    fused, left = Counter[str](), Counter[str]()
+    fuse(module, fused, left)
     for verb, counts in ("fused", fused), ("left", left):
         for text, times in counts.items():
             logger.info("%s %d × %s", verb, times, text)

@@ -1,7 +1,6 @@
 """Fuses a converted model's norms in Dynamo's graph, before another compiler, such as Inductor, gets it."""
 
 import hashlib
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -33,7 +32,7 @@ def _is_a_factor(match: Match) -> bool:
     return not match.dims and any(user.name == "mul" for user in match.last.users)
 
 
-def _rewrite(module: fx.GraphModule) -> None:
+def fuse_converted(module: fx.GraphModule) -> None:
     if not any(map(effects.reshapes_in_place, module.graph.nodes)):
         reading = Reading(module.graph, compat.in_marked_modules(compat.EXCLUDED))
         # The user did not ask for the fusing compiler, so a norm that was never converted stays torch's.
@@ -52,10 +51,5 @@ def _rewrite(module: fx.GraphModule) -> None:
             node.update_kwarg("stamp", stamp := " ".join([_version(), *sorted(backends)]))
             node.meta.update(is_wrapped=True, user_cache_hash=stamp)  # AOTAutograd then caches the graph
         elif compat.is_checkpoint(node.target):
-            _rewrite(module.get_submodule(node.args[0].target))  # type: ignore[arg-type]
+            fuse_converted(module.get_submodule(node.args[0].target))  # type: ignore[arg-type]
     module.recompile()
-
-
-def fuse_converted(module: fx.GraphModule) -> None:
-    with suppress(compat.Gone):
-        _rewrite(module)

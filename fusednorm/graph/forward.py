@@ -1,10 +1,11 @@
 """Runs a converted class's own forward through Dynamo and the matcher, or as it was written if that fails."""
 
 import random
-import threading
 import traceback
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -15,30 +16,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fusednorm import compat
 from fusednorm.graph.assumptions import Assumptions
 from fusednorm.graph.backend import fuse, leaving_modes_on_error
+from fusednorm.graph.bytecode import reach_of
 from fusednorm.ops import dispatch
 
-# Of one class: its widths and settings, in each dtype and mode. Further kinds of call run as they were written.
-MOST_GRAPHS = 64
 MOST_RESTARTS = 16  # each after a change to a class that the forward uses
-# Dynamo's defaults spare guards that one model does not need, but that all the modules of a class do.
-_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,
-    "skip_fsdp_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "skip_guards_on_constant_func_defaults": False,
-    "use_recursive_dict_tags_for_guards": False,
-    "assume_dunder_attributes_remain_unchanged": False,
-    "force_parameter_static_shapes": False,
-    "force_nn_module_property_static_shapes": False,
-    "optimize_ddp": False,
-    "suppress_errors": False,
-    "recompile_limit": MOST_GRAPHS,
-}
+MOST_TRACES = 8  # of one module for one kind of call. It needs more only if something that it reads keeps changing
+_ARGUMENTS = r"L\['(args|kwargs)'\]"  # as Dynamo names those of an entry
 _NOT_TRACED = object()
-_tracing = threading.RLock()  # in torch 2.11, Dynamo's settings are those of all threads
 _entries = count()
-# For each module, why each kind of call could not be traced.
-_failures = WeakIdKeyDictionary()
+# For each module and kind of call: why it could not be traced, and how often it has been.
+_failures, _traces = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 Forward = Callable[..., Any]
 
@@ -53,21 +40,29 @@ def _entry_to(forward: Forward) -> Forward:
     return entry
 
 
-def _compile_and_run(
-    entry: Forward, use: Callable[[fx.GraphModule], Forward], kept: Assumptions, *arguments: Any
-) -> Any:
-    def backend(graph: fx.GraphModule, example_inputs: Any) -> Forward:
-        kept.add_graph(graph)
-        return use(graph)
+class _Fuser:
+    """Dynamo keeps this for good, so it must not hold the classes that were traced."""
 
-    options: dict[str, Any] = {"guard_filter_fn": kept.add_guards}
-    with _tracing, compat.dynamo_settings(_SETTINGS), compat.cuda_left_uninitialised():
-        return torch.compile(entry, backend=backend, fullgraph=True, options=options)(*arguments)
+    def __init__(self, assumptions: Assumptions) -> None:
+        self.assumptions: Assumptions = weakref.proxy(assumptions)
+
+    def backend(self, graph: fx.GraphModule, example_inputs: Any) -> Forward:
+        self.assumptions.add_graph(graph)
+        fuse(graph, Counter(), Counter(), takes_variances=True)
+        return leaving_modes_on_error(graph)
+
+    def guard_filter(self, guards: Sequence[Any]) -> list[bool]:
+        return self.assumptions.add_guards(guards)
 
 
-def _fused(graph: fx.GraphModule) -> Forward:
-    fuse(graph, Counter(), Counter(), takes_variances=True)
-    return leaving_modes_on_error(graph)
+def _draws_from_python(module: nn.Module) -> bool:
+    return "random" in reach_of(module).names
+
+
+def _compile_and_run(entry: Forward, fuser: _Fuser, dynamic: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    options: dict[str, Any] = {"guard_filter_fn": fuser.guard_filter}
+    with compat.isolated_trace(dynamic, _draws_from_python(module)):
+        return torch.compile(entry, backend=fuser.backend, fullgraph=True, options=options)(module, args, kwargs)
 
 
 def reason_for(error: Exception) -> str:
@@ -76,33 +71,44 @@ def reason_for(error: Exception) -> str:
     return f"its forward cannot be traced: {headline or type(cause).__name__}"
 
 
+class _Traced(Exception):
+    """It is raised in place of running a graph that was only to be read."""
+
+
+def _stop(*inputs: Any) -> None:
+    raise _Traced
+
+
+class _Reader(_Fuser):
+    def __init__(self, assumptions: Assumptions, read: Callable[[fx.Graph], Any]) -> None:
+        super().__init__(assumptions)
+        self.read, self.found = read, None
+
+    def backend(self, graph: fx.GraphModule, example_inputs: Any) -> Forward:
+        self.assumptions.add_graph(graph)
+        self.found = self.read(graph.graph)
+        return _stop
+
+
 def graph_of(forward: Forward, module: nn.Module, args: Any, kwargs: Any, read: Callable[[fx.Graph], Any]) -> Any:
-    """What `read` makes of the forward's graph, whose last call is not the forward's. None of it is run."""
-
-    def stopping(graph: fx.GraphModule) -> Forward:
-        def stop(*inputs: Any) -> None:
-            raise InterruptedError(found)
-
-        found = read(graph.graph)
-        return stop
+    """Returns what `read` makes of the forward's graph, whose last call is not the forward's. None of it is run."""
 
     def with_an_operator(*arguments: Any, **keywords: Any) -> Any:  # Dynamo makes no graph of a forward with none
         return forward(*arguments, **keywords), torch.empty(())
 
-    drawn = random.getstate()  # Dynamo draws a forward's random numbers before it runs the graph
-    try:
-        _compile_and_run(_entry_to(with_an_operator), stopping, Assumptions(), module, args, kwargs)
-    except InterruptedError as stop:
-        return stop.args[0]
-    finally:
+    assumptions = Assumptions()
+    reader = _Reader(assumptions, read)
+    drawn = random.getstate()
+    with suppress(_Traced):
+        _compile_and_run(_entry_to(with_an_operator), reader, "", module, args, kwargs)
+    if _draws_from_python(module):  # Dynamo draws a forward's numbers before it runs the graph
         random.setstate(drawn)
+    return reader.found
 
 
 def obstacle_for(module: nn.Module) -> str | None:
-    """Why some of this module's calls run as they were written, if they do."""
-    if not compat.dynamo_is_on():
-        return "torch.compile is switched off"
-    return next(iter(_failures.get(module, {}).values()), None)
+    """Returns why some of this module's calls run as they were written, if they do."""
+    return compat.obstacle_to_tracing() or next(iter(_failures.get(module, {}).values()), None)
 
 
 def _can_be_traced(values: tuple[Any, ...]) -> bool:
@@ -111,7 +117,12 @@ def _can_be_traced(values: tuple[Any, ...]) -> bool:
         return False
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    return dispatch.choose(tensors[0].device)[0] != "torch" and compat.dynamo_is_on()
+    return dispatch.choose(tensors[0].device)[0] != "torch" and compat.obstacle_to_tracing() is None
+
+
+def _kind_of_call(module: nn.Module, values: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    modes = module.training, torch.is_grad_enabled(), compat.any_autocast_enabled()
+    return *modes, *kwargs, *[(type(v), v.dtype, v.dim()) if isinstance(v, Tensor) else type(v) for v in values]
 
 
 class TracedForward:
@@ -119,11 +130,17 @@ class TracedForward:
 
     def __init__(self, forward: Forward, is_given_the_ranks: bool = False) -> None:
         self.forward, self.entry, self.assumptions = forward, _entry_to(forward), Assumptions(is_given_the_ranks)
-        self.restarts, self.exhausted = 0, ""
+        self.restarts, self.exhausted, self.has_graphs = 0, "", False
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_watched = compat.is_watched() or bool(module._modules and compat.has_global_hooks())
-        if compat.as_in_forward("watchers", is_watched) or dispatch.requested_backend() == "torch":
+        is_watched = compat.is_watched()
+        runs_as_written = (
+            is_watched
+            or compat.is_debugged()
+            or not compat.has_default_stance()
+            or bool(module._modules and compat.has_global_hooks())
+        )
+        if compat.as_in_forward("watchers", runs_as_written) or dispatch.requested_backend() == "torch":
             return self.forward(module, *args, **kwargs)
         if not is_watched:
             return self._traced(module, args, kwargs)
@@ -135,28 +152,41 @@ class TracedForward:
             self.entry, self.assumptions = _entry_to(self.forward), Assumptions(self.assumptions.is_given_the_ranks)
             self.restarts += 1
             self.exhausted = "its class keeps changing" if self.restarts > MOST_RESTARTS else ""
-        result = compat.run_if_compiled(self.entry, module, args, kwargs)
-        return self._first_of_its_kind(module, args, kwargs) if result is _NOT_TRACED else result
-
-    def _first_of_its_kind(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values, entry = (*args, *kwargs.values()), self.entry
-        kind: Hashable = (module.training, torch.is_grad_enabled(), *kwargs, *map(type, values))
+        result = compat.run_if_compiled(self.entry, module, args, kwargs) if self.has_graphs else _NOT_TRACED
+        if result is not _NOT_TRACED:
+            return result
+        values = (*args, *kwargs.values())
+        kind = _kind_of_call(module, values, kwargs)
         if kind in _failures.get(module, ()):
             return self.forward(module, *args, **kwargs)
-        others = [type(v).__name__ for v in values if isinstance(v, Tensor) and type(v) not in compat.PLAIN_TENSORS]
-        if not (reason := f"its input is a {others[0]}" if others else self.exhausted):
-            if not _can_be_traced(values):
-                return self.forward(module, *args, **kwargs)
+        result, reason = self._trace(module, kind, args, kwargs)
+        if result is not _NOT_TRACED:
+            return result
+        result = self.forward(module, *args, **kwargs)  # if this raises, the fault was the caller's
+        if reason:
+            _failures.setdefault(module, {})[kind] = reason
+            dispatch.logger.debug("%s runs as it was written, since %s", type(module).__name__, reason)
+        return result
+
+    def _trace(self, module: nn.Module, kind: Hashable, args: Any, kwargs: Any) -> tuple[Any, str]:
+        """Returns the call's result; or `_NOT_TRACED`, with the reason if that will hold for later calls too."""
+        values, entry, traces = (*args, *kwargs.values()), self.entry, _traces.setdefault(module, Counter())
+        for value in values:
+            if isinstance(value, Tensor) and type(value) not in compat.PLAIN_TENSORS:
+                return _NOT_TRACED, f"its input is a {type(value).__name__}"
+        if self.exhausted or not _can_be_traced(values):
+            return _NOT_TRACED, self.exhausted
+        if traces[kind] >= MOST_TRACES:
+            return _NOT_TRACED, "something that its forward reads keeps changing"
+        traces[kind] += 1
+        fuser, self.has_graphs = _Fuser(self.assumptions), True
+        with compat.signals_deferred():
             try:
-                return _compile_and_run(entry, _fused, self.assumptions, module, args, kwargs)
+                return _compile_and_run(entry, fuser, _ARGUMENTS, module, args, kwargs), ""
             except Exception as error:
                 frames = traceback.walk_tb(error.__traceback__)
                 if any(frame.f_code.co_name == entry.__code__.co_name for frame, _ in frames):
                     raise  # the graph began to run, and may have had effects
                 if "RecompileLimit" in type(error).__name__:
-                    self.exhausted = f"its class has had {MOST_GRAPHS} other kinds of call"
-                reason = self.exhausted or reason_for(error)
-        result = self.forward(module, *args, **kwargs)  # if this raises, the fault was the caller's
-        _failures.setdefault(module, {})[kind] = reason
-        dispatch.logger.debug("%s runs as it was written, since %s", type(module).__name__, reason)
-        return result
+                    self.exhausted = f"its class has had {compat.MOST_GRAPHS} other kinds of call"
+                return _NOT_TRACED, self.exhausted or reason_for(error)

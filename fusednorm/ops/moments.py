@@ -196,7 +196,7 @@ def _plan(call: MomentsCall, given: Operands) -> Run:
     if not dims:
         return lambda given: moments(MomentsCall(op, (0,), call.correction, False), Operands(given.x.unsqueeze(0)))
     count, root = math.prod([x.shape[d] for d in dims]), op.startswith("std")
-    keeps_stats = not (compat.surely(count > 0) and compat.surely(count <= SHORT_REDUCTION.get(backend, 0)))
+    keeps_stats = not (compat.surely(count > 0) and compat.always(count <= SHORT_REDUCTION.get(backend, 0)))
     spec = MomentSpec(op, tuple(x.shape), dims, call.correction, root, call.keepdim, backend, keeps_stats)
     run: Run = lambda given: reference.moments(given.x, dims, call.correction, root, call.keepdim)  # noqa: E731
     if path is not Path.REFERENCE:

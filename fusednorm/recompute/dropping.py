@@ -23,6 +23,8 @@ NORMS_ONLY = "norms only"
 
 
 def _after_norm(needs_a_norm: bool, node: Any, rebuilder: Rebuilder, operands: Any, y: Tensor) -> None:
+    if not compat.RECOMPUTING.is_available():
+        return
     if compat.saved_tensors_hooks(False) is not None:  # a checkpoint, or the like, means to free the memory itself
         return
     node.record = None if rebuilder.run is None else NormRecord(rebuilder, operands.weight, operands.bias, y)

@@ -20,6 +20,8 @@ FORMULAS = {
     "rms_norm(x) * (1 + weight)": [lambda s, x: (rms(x.float()) * (1.0 + s.w.float())).type_as(x)],
     "layer_norm(x) * weight + bias": [
         lambda s, x: s.w * rms(centred(x)) + s.b,
+        lambda s, x: s.w * centred(x) / torch.sqrt(centred(x).pow(2).mean(-1, keepdim=True) + s.eps) + s.b,
+        lambda s, x: s.w * centred(x) / (x.var(-1, keepdim=True, correction=0) + s.eps).sqrt() + s.b,
         lambda s, x: centred(x) / torch.sqrt(x.var(-1, unbiased=False, keepdim=True) + s.eps) * s.w + s.b,
         lambda s, x: F.layer_norm(x.float(), (8,), s.w.float(), s.b.float()).to(x.dtype),
     ],
@@ -60,7 +62,7 @@ def test_normalize_keeps_its_floor_on_the_length(backend, dim, least):
 def test_normalize_is_no_norm_at_another_width(cpu):
     plain = module_of(lambda s, x: F.normalize(x, dim=-1) * 8**0.5)
     fused = converted(plain)
-    assert [bool(assert_same(fused, plain, randn(3, width))) for width in (5, 8, 6)] == [False, True, False]
+    assert [bool(assert_same(fused, plain, randn(3, width))) for width in (8, 5, 6)] == [True, False, False]
 
 
 def mean_square(x):

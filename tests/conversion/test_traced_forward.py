@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusednorm
 from foreign import assert_same, centred, converted, module_of, rms
+from fusednorm import compat
 from fusednorm.graph import forward as front_end
 from helpers import assert_near, on_kernels, randn
 
@@ -98,7 +99,7 @@ def test_with_dynamo_switched_off_it_runs_as_it_was_written(cpu, monkeypatch):
 
 
 def test_past_the_limit_on_graphs_the_known_calls_stay_fused(cpu, monkeypatch):
-    monkeypatch.setitem(front_end._SETTINGS, "recompile_limit", 2)
+    monkeypatch.setitem(compat.SETTINGS, "recompile_limit", 2)
     plain, x = module_of(lambda s, x: rms(x) * len(s.label), label="a"), randn(3, 8)
     fused, ran = converted(plain), []
     for plain.label in "a", "bb", "ccc", "a":
@@ -319,7 +320,7 @@ def test_other_arguments_and_a_branch_on_the_shape(cpu):
         fused(randn(3, 7))
 
 
-def test_two_graphs_serve_every_length_and_every_layer(cpu, monkeypatch):
+def test_one_graph_serves_every_length_and_every_layer(cpu, monkeypatch):
     graphs, fuse = [], front_end.fuse
     monkeypatch.setattr(front_end, "fuse", lambda *args, **options: graphs.append(1) or fuse(*args, **options))
     first = module_of(lambda s, x: rms(x, s.eps) * s.w, layer_index=0)
@@ -328,7 +329,7 @@ def test_two_graphs_serve_every_length_and_every_layer(cpu, monkeypatch):
     for length in range(2, 9):
         with on_kernels(), torch.no_grad():
             model(randn(2, length, 8))
-    assert len(graphs) == 2, "one for the first length, and one for any"
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("backend", [None, "fusednorm", "aot_eager"])
