@@ -7,36 +7,75 @@ import pytest
 import torch
 
 import fusednorm
+from fusednorm import compat
 from fusednorm.measuring import memory_of
 from helpers import run_python
 
 SCRIPT = """
-import multiprocessing, pickle, pkgutil, sys, warnings
-import numba, torch, torch._dynamo
+import multiprocessing, os, pickle, pkgutil, sys, warnings
+import numba, torch, torch._dynamo, torch.distributed as dist
+from torch import nn
 
-class MyNorm(torch.nn.Module):
+class MyNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.after = nn.Identity()
     def forward(self, x):
-        return x * (x.pow(2).mean(-1, keepdim=True) + 1e-5).rsqrt()
+        return self.after(x * (x.pow(2).mean(-1, keepdim=True) + 1e-5).rsqrt())
+
+def new_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.GELU(), MyNorm(), nn.LayerNorm(4))
+
+def step(model):
+    x = torch.linspace(0, 99, 80).sin().view(20, 4).requires_grad_()
+    return torch.autograd.grad(model(x).sin().sum(), x)[0]
+
+def hide_from_fusednorm(path):
+    # torch still needs the name itself, and so finds it where it is.
+    resolve = pkgutil.resolve_name
+    def without(name):
+        if name == path:
+            raise AttributeError(path)
+        return resolve(name)
+    pkgutil.resolve_name = without
 
 def use_without(path):
     torch.set_num_threads(1)
-    model, x = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.BatchNorm1d(4), MyNorm()), torch.randn(5, 4)
-    step = lambda: torch.autograd.grad(model(x.requires_grad_()).sin().sum(), x)[0]
-    want, (owner, _, name) = step(), path.rpartition(".")
-    owner = pkgutil.resolve_name(owner)
-    held = getattr(owner, name)
-    delattr(owner, name)
+    plain, (owner, _, name) = new_model(), path.rpartition(".")
+    want = step(plain)
+    plain[4].after.register_forward_hook(lambda _, given, y: y + y * y)
+    want_hooked = step(plain)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        if sys.argv[1] == "delete":
+            owner = pkgutil.resolve_name(owner)
+            held = getattr(owner, name)
+            delattr(owner, name)
+        else:
+            hide_from_fusednorm(path)
         import fusednorm
-        if path.startswith("torch"):  # this torch still needs it itself
+        if sys.argv[1] == "delete" and path.startswith("torch"):  # this torch still needs it itself
             setattr(owner, name, held)
-        model = pickle.loads(pickle.dumps(fusednorm.convert(model)))
-        for _ in range(3):
-            torch.testing.assert_close(step(), want, atol=1e-4, rtol=1e-4)
-    assert sum(name in str(warning.message) for warning in caught) <= 1
+        model = pickle.loads(pickle.dumps(fusednorm.convert(new_model(), recompute=True)))
+        check = lambda model, want=want: torch.testing.assert_close(step(model), want, atol=1e-3, rtol=1e-3)
+        check(model), check(model)
+        check(torch.compile(lambda x: model(x), backend="fusednorm"))
+        check(torch.compile(lambda x: model(x), backend="eager"))
+        with model[4].after.register_forward_hook(lambda _, given, y: y + y * y):
+            check(model, want_hooked)
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        fusednorm.compat.known_groups[dist.group.WORLD.group_name] = dist.group.WORLD
+        fusednorm.ops.distributed.ranks_to_sync = lambda group: f"{dist.group.WORLD.group_name}/1"
+        check(fusednorm.SyncBatchNorm.convert_sync_batchnorm(model))
+    said = sum(path in str(warning.message) for warning in caught)
+    assert said == 1 if sys.argv[1] == "hide" else said <= 1, said
 
-for path in sys.argv[1:]:
+# What every child would otherwise load for itself.
+torch.set_num_threads(1)
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+for path in sys.argv[2:]:
     (child := multiprocessing.get_context("fork").Process(target=use_without, args=(path,))).start()
     child.join()
     print(path if child.exitcode else "", end=" ")
@@ -60,7 +99,15 @@ OTHERS = [
 @pytest.mark.slow
 def test_it_imports_and_trains_without_any_one_of_them():
     assert len(TORCHS) > 15
-    done = run_python("-c", SCRIPT, *TORCHS, *OTHERS)
+    done = run_python("-c", SCRIPT, "delete", *TORCHS, *OTHERS)
+    assert not done.stdout.split(), done.stderr[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", ["RECOMPUTING", "TRACING", "FUNCTIONAL_COLLECTIVES"])
+def test_a_feature_is_switched_off_whole_with_one_warning(feature):
+    assert getattr(compat, feature).is_available() and set(compat.FUSING.paths) < set(compat.TRACING.paths)
+    done = run_python("-c", SCRIPT, "hide", *getattr(compat, feature).paths)
     assert not done.stdout.split(), done.stderr[-3000:]
 
 
