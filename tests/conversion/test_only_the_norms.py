@@ -171,7 +171,8 @@ def test_what_would_mean_something_else_runs_as_it_was_written(cpu, forward, rea
 
 def test_what_would_not_is_still_fused(cpu):
     def forward(s, x):
-        assert x.dim() >= 2, f"{type(s).__name__} takes rows"
+        if x.dim() < 2:
+            raise ValueError(f"{type(s).__name__} takes rows")
         with torch.autocast("cpu", enabled=False):
             return s.w * x / (x.pow(2).mean(-1, keepdim=True) + s.eps).sqrt()
 
