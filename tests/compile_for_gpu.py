@@ -112,11 +112,8 @@ def every_option():
     huge = torch.empty(2**11, 2**10, 2**10 + 8, dtype=BF16)  # never touched, so never resident
     differentiate(lambda x: fn.batch_norm(x, None, None, training=True), huge)
     differentiate(lambda x: fusednorm.var(x, (0, 2)), huge)
-    given, norm = (
-        RebuildOperands(huge, None, None, None, weight),
-        ChannelNorm(norm_view(huge.shape, huge.stride(), 0), Source.STATS),
-    )
-    kernels.load("triton").channels_rebuild(norm, True, given, huge)(*given, huge)
+    given, view = RebuildOperands(huge, None, None, None, weight), norm_view(huge.shape, huge.stride(), 0)
+    kernels.load("triton").channels_rebuild(ChannelNorm(Source.STATS), True, given, huge)(view, *given, huge)
 
 
 class StubLauncher:

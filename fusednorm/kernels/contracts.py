@@ -1,7 +1,8 @@
 """What a back end offers.
 
 A primitive plans a launch from examples of its tensors, of which it keeps nothing but dtypes and the device.
-The launch then takes tensors like them, in the order of the records' fields: operands first, then results.
+The launch then takes a view, which holds the sizes, and tensors like the examples, in the order of the records' fields:
+operands first, then results.
 
 Callers check sizes and allocate results. Tensors arrive dense, and all those of the input's shape share its
 memory order, but for those to which a `RowView` gives strides. An operand that is None is absent, and a result
@@ -18,14 +19,13 @@ int64 tensor of parts that add up to it.
 """
 
 import math
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
 
-from fusednorm.kernels.layout import ChannelView, RowView
+from fusednorm.kernels.launches import Launch
 
 ActivationName = Literal["relu", "silu", "gelu", "gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid"]
 ACTIVATIONS = (None, *get_args(ActivationName))
@@ -45,9 +45,6 @@ LIKE_THE_INPUT = {"x", "residual", "gate", "y", "total", "dy", "dtotal", "dx", "
 SIZED_BY_THE_INPUT = LIKE_THE_INPUT | {"stats"}
 # These are odd, and have bits that look random: 2**32 over the golden ratio squared, and a prime.
 CHECKSUM_STEP, CHECKSUM_MIXER = 0x61C88647, 0x27D4EB2F
-
-Launch = Callable[..., None]
-ChecksumLaunch = Callable[..., Tensor]
 
 
 class Activation(NamedTuple):
@@ -78,7 +75,6 @@ class RowNorm(NamedTuple):
     y = activation(z); or, given a gate, z * activation(gate).
     """
 
-    view: RowView
     center: bool
     eps: float
     weight_offset: float
@@ -87,12 +83,11 @@ class RowNorm(NamedTuple):
 
 
 class ColumnNorm(NamedTuple):
-    """The same z, over `outer` of a view whose `inner` is 1: the channels of an NCHW tensor.
+    """The same z, over `outer` of a `ChannelView` whose `inner` is 1: the channels of an NCHW tensor.
 
     It takes the row records, with no residual or gate, and holds its statistics as [3 or 1, columns].
     """
 
-    view: ChannelView
     center: bool
     eps: float
     weight_offset: float
@@ -169,7 +164,6 @@ class Source(Enum):
 class ChannelNorm(NamedTuple):
     """y = activation(x̂ * weight + bias + residual)."""
 
-    view: ChannelView
     source: Source
     eps: float = 0.0
     activation: Activation = NO_ACTIVATION
@@ -242,13 +236,13 @@ class Backend(Protocol):
 
     def columns_backward(self, norm: ColumnNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch: ...
 
-    def moments(self, view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
+    def moments(self, report: Report, tensors: MomentTensors) -> Launch:
         """It does not blend, and takes no count of batches."""
 
-    def moments_backward(self, view: ChannelView, report: Report, tensors: MomentGradientTensors) -> Launch: ...
+    def moments_backward(self, report: Report, tensors: MomentGradientTensors) -> Launch: ...
 
     def merge(self, report: Report, tensors: MomentTensors) -> Launch:
-        """Pools the ranks' states in a fixed order."""
+        """Pools the ranks' states in a fixed order. In place of a view, it takes the numbers of ranks and of slots."""
 
     def channels_forward(self, norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch: ...
 
@@ -262,10 +256,10 @@ class Backend(Protocol):
     def channel_dx(self, norm: ChannelNorm, given: ChannelBackwardOperands, sums: Tensor, dx: Tensor) -> Launch:
         """The second half."""
 
-    def checksum(self, x: Tensor, y: Tensor | None) -> ChecksumLaunch:
-        """Of x; or of y, to which it first casts x. Neither may then be float64."""
+    def checksum(self, x: Tensor, y: Tensor | None) -> Launch:
+        """Of x; or of y, to which it first casts x. Neither may then be float64. Its view is the count."""
 
-    def channels_rebuild(self, norm: ChannelNorm, stepwise: bool, given: RebuildOperands, y: Tensor) -> ChecksumLaunch:
+    def channels_rebuild(self, norm: ChannelNorm, stepwise: bool, given: RebuildOperands, y: Tensor) -> Launch:
         """Writes y from statistics that are known, and returns its checksum.
 
         If `stepwise`, it rounds to y's dtype after the norm and after the addition, as separate operators do.

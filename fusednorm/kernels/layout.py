@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from fusednorm import compat
 
 Strides = tuple[int, ...]
 
@@ -73,11 +70,6 @@ class RowView(NamedTuple):
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
-
-
-def scratch(stats: Tensor, count: int) -> Callable[[], Tensor]:
-    """Makes room for `count` partial results, in the precision and on the device of `stats`."""
-    return partial(compat.empty_strided(stats.device), (count,), (1,), stats.dtype)
 
 
 def picking(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

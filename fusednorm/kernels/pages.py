@@ -24,8 +24,8 @@ def asks_for_huge_pages() -> bool:
     return _ADVICE is not None
 
 
-def wants_huge_pages(example: Tensor | None, elements: int) -> bool:
-    return example is not None and example.itemsize * elements >= FEWEST_BYTES and asks_for_huge_pages()
+def wants_huge_pages(nbytes: int) -> bool:
+    return nbytes >= FEWEST_BYTES and asks_for_huge_pages()
 
 
 def prefer_huge_pages(output: Tensor) -> None:

@@ -22,7 +22,6 @@ from fusednorm.kernels.contracts import (
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
-    Launch,
     RebuildOperands,
     Source,
 )
@@ -31,6 +30,7 @@ from fusednorm.ops import checks, dispatch, reference
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.define import (
     Binding,
+    Launch,
     Operation,
     Pass,
     Saving,
@@ -89,9 +89,9 @@ def stats_shape(x: Tensor, spec: ChannelSpec) -> tuple[int, int]:
     return STATE_PLANES, (x.shape[0] * spec.groups if spec.groups else x.shape[1]) if spec.keeps_stats else 0
 
 
-def norm_of(x: Tensor, strides: Strides, spec: ChannelSpec) -> ChannelNorm:
-    view, source = norm_view(x.shape, strides, spec.groups), Source.RUNNING if spec.frozen else Source.BATCH
-    return ChannelNorm(view, source, spec.eps, spec.applied, spec.momentum, spec.counts, spec.keeps_stats)
+def norm_of(spec: ChannelSpec) -> ChannelNorm:
+    source = Source.RUNNING if spec.frozen else Source.BATCH
+    return ChannelNorm(source, spec.eps, spec.applied, spec.momentum, spec.counts, spec.keeps_stats)
 
 
 def check_forward(op: str, given: ChannelOperands) -> None:
@@ -112,7 +112,7 @@ def allocate_forward(given: ChannelOperands, spec: ChannelSpec) -> ChannelResult
 def _binding(
     primitive: Callable[..., Launch], given: Any, results: Any, spec: ChannelSpec, strides: Strides
 ) -> Binding:
-    norm, channels = norm_of(given.x, strides, spec), given.x.shape[1]
+    launch, channels = primitive(norm_of(spec), given, results), given.x.shape[1]
 
     def resize(shape: tuple[int, ...], strides: Strides, *examples: Any) -> tuple[Launch, tuple[int, int]] | None:
         view, plane = norm_view(shape, strides, spec.groups), math.prod(shape[2:])
@@ -120,10 +120,14 @@ def _binding(
         is_special = (len(shape) > 2 and plane == 1) or (spec.groups and plane <= SMALL_PLANE[spec.backend])
         if shape[1] != channels or view.outer * view.inner < 2 or is_special:
             return None
-        return primitive(ChannelNorm(view, *norm[1:]), *examples), (STATE_PLANES, view.statistics)
+        return partial(launch, view), (STATE_PLANES, view.statistics)
 
     needed = dict.fromkeys(("x", "residual", "dy"), strides)
-    return Binding(primitive(norm, given, results), needed, resize if channels > 1 and spec.keeps_stats else None)
+    return Binding(
+        partial(launch, norm_view(given.x.shape, strides, spec.groups)),
+        needed,
+        resize if channels > 1 and spec.keeps_stats else None,
+    )
 
 
 def _bind_forward(given: ChannelOperands, results: ChannelResults, spec: ChannelSpec) -> Binding:
@@ -189,7 +193,8 @@ def _plan_rebuild(options: tuple[ChannelSpec, Activation | None], given: Rebuild
     spec, later_activation = options
     example = new_like_input(given.x, spec, spec.out_dtype)
     strides, new, backend = example.stride(), compat.allocator_like(example), kernels.load(spec.backend)
-    norm = norm_of(given.x, strides, spec)._replace(source=Source.STATS, activation=later_activation or spec.applied)
+    view = norm_view(given.x.shape, strides, spec.groups)
+    norm = norm_of(spec)._replace(source=Source.STATS, activation=later_activation or spec.applied)
     check_backward(ChannelBackwardOperands(*given, example), spec)
     if spec.keeps_stats:
         launch = backend.channels_rebuild(norm, later_activation is not None, given, example)
@@ -203,8 +208,8 @@ def _plan_rebuild(options: tuple[ChannelSpec, Activation | None], given: Rebuild
         if residual is not None and not has_strides(residual, strides):
             residual = residual.new_empty_strided(residual.shape, strides).copy_(residual)
         if spec.keeps_stats:
-            return y, launch(x, residual, weight, bias, stats, y)
-        normalize(x, residual, weight, bias, None, None, None, y, stats)
+            return y, launch(view, x, residual, weight, bias, stats, y)
+        normalize(view, x, residual, weight, bias, None, None, None, y, stats)
         return y, None
 
     return run

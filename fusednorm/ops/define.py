@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.compat import is_profiling
-from fusednorm.kernels.contracts import LIKE_THE_INPUT, SIZED_BY_THE_INPUT, Launch
+from fusednorm.kernels.contracts import LIKE_THE_INPUT, SIZED_BY_THE_INPUT
 from fusednorm.kernels.layout import Strides, has_strides, order_of, strides_in_order
 from fusednorm.ops.cache import Resizable, Run, planned, wrapped
 from fusednorm.ops.dispatch import Path
@@ -32,6 +32,8 @@ _SCHEMA_TYPES: dict[object, str] = {
     torch.dtype: "ScalarType",
     torch.dtype | None: "ScalarType?",
 }
+
+Launch = Callable[..., Any]
 
 
 class Binding(NamedTuple):

@@ -90,7 +90,7 @@ def _allocate_forward(given: Operands, spec: MomentSpec) -> Results:
 def _bind_forward(given: Operands, results: Results, spec: MomentSpec) -> Binding:
     arrangement = _arrange(given.x, spec.dims)
     tensors = MomentTensors(given.x, None, results.mean, results.spread, results.stats)
-    reduce = kernels.load(spec.backend).moments(arrangement.view, spec.report, tensors)
+    reduce = partial(kernels.load(spec.backend).moments(spec.report, tensors), arrangement.view)
     is_shuffled = arrangement.is_shuffled
 
     def launch(x: Tensor, spread: Tensor, mean: Tensor, stats: Tensor | None) -> None:
@@ -118,7 +118,7 @@ def _bind_backward(given: BackwardOperands, gradients: Gradients, spec: MomentSp
     arrangement = _arrange(given.x, spec.dims)
     strides, view, order = arrangement
     tensors = MomentGradientTensors(*given, gradients.dx)
-    differentiate = kernels.load(spec.backend).moments_backward(view, spec.report, tensors)
+    differentiate = partial(kernels.load(spec.backend).moments_backward(spec.report, tensors), view)
     writes_directly, kept_shape = has_strides(gradients.dx, strides), [n for n in _result_shape(spec) if n > 1]
     if writes_directly and not arrangement.is_shuffled:
         return Binding(differentiate, {"x": strides})

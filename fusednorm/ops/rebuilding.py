@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusednorm import kernels
-from fusednorm.kernels.contracts import ChecksumLaunch
+from fusednorm.kernels.launches import Launch
 
 
 class Rebuilder(NamedTuple):
@@ -35,20 +35,18 @@ recording = _Recording()
 NORM_NODES: set[type] = set()
 
 
-@lru_cache(512)
-def _checksum_launch(
-    backend: str, device: torch.device, count: int, dtype: torch.dtype, cast_to: torch.dtype | None
-) -> ChecksumLaunch:
-    x = torch.empty((), dtype=dtype, device=device).expand(count)
-    return kernels.load(backend).checksum(x, None if cast_to is None else x.new_empty(0, dtype=cast_to))
+@cache
+def _checksum_launch(backend: str, device: torch.device, dtype: torch.dtype, cast_to: torch.dtype | None) -> Launch:
+    x = torch.empty(0, dtype=dtype, device=device)
+    return kernels.load(backend).checksum(x, None if cast_to is None else x.to(cast_to))
 
 
 def checksum(backend: str, tensor: Tensor) -> Tensor:
     """Returns the parts of the checksum of a tensor that fills its storage. Its device must be the current one."""
-    return _checksum_launch(backend, tensor.device, tensor.numel(), tensor.dtype, None)(tensor, None)
+    return _checksum_launch(backend, tensor.device, tensor.dtype, None)(tensor.numel(), tensor, None)
 
 
 def cast_with_checksum(backend: str, tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns `tensor.to(dtype)` and its checksum, from one pass. Neither dtype may be float64."""
     cast = torch.empty_like(tensor, dtype=dtype)
-    return cast, _checksum_launch(backend, tensor.device, tensor.numel(), tensor.dtype, dtype)(tensor, cast)
+    return cast, _checksum_launch(backend, tensor.device, tensor.dtype, dtype)(tensor.numel(), tensor, cast)

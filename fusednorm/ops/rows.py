@@ -12,7 +12,6 @@ from fusednorm import kernels
 from fusednorm.kernels.contracts import (
     Activation,
     ColumnNorm,
-    Launch,
     RowBackwardOperands,
     RowGradients,
     RowNorm,
@@ -30,7 +29,7 @@ from fusednorm.kernels.layout import (
 )
 from fusednorm.ops import checks, dispatch, reference
 from fusednorm.ops.cache import Run, planned, wrapped
-from fusednorm.ops.define import Binding, Operation, Pass, Saving, gradient_dtypes, only_wanted
+from fusednorm.ops.define import Binding, Launch, Operation, Pass, Saving, gradient_dtypes, only_wanted
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.rebuilding import Rebuilder
 from fusednorm.ops.second_order import Backward, differentiable
@@ -81,7 +80,7 @@ def _stats_shape(x: Tensor, spec: RowSpec) -> tuple[int, int]:
 
 def _norm(
     spec: RowSpec, x: Tensor, gate: Tensor | None, dy: Tensor | None
-) -> tuple[RowNorm | ColumnNorm, dict[str, Strides]]:
+) -> tuple[RowNorm | ColumnNorm, Any, dict[str, Strides]]:
     """How the kernels will walk the tensors, and the strides that each must then have."""
     shape, rank = x.shape, spec.rank
     dense = strides_in_order(shape, spec.order)
@@ -89,14 +88,14 @@ def _norm(
     largest_rstd = 1 / spec.floor if spec.floor else math.inf
     if not has_whole_rows(shape, dense, rank):
         view = ChannelView(x.numel() // (shape[-1] * dense[-1]), shape[-1], dense[-1], 1)
-        return ColumnNorm(view, spec.center, spec.eps, spec.weight_offset, largest_rstd), strides
+        return ColumnNorm(spec.center, spec.eps, spec.weight_offset, largest_rstd), view, strides
     given = {"x": x, "gate": gate, "dy": dy}
     own = {name: t.stride() for name, t in given.items() if t is not None and has_whole_rows(shape, t.stride(), rank)}
     varying = varying_dims(len(shape), spec.parameter_shape, rank)
     for tried in strides | own, strides:
         if rows := row_view(shape, rank, varying, [dense, tried["x"], tried["gate"], tried["dy"]]):
             activation = Activation(spec.activation, spec.negative_slope)
-            return RowNorm(rows, spec.center, spec.eps, spec.weight_offset, activation, largest_rstd), tried
+            return RowNorm(spec.center, spec.eps, spec.weight_offset, activation, largest_rstd), rows, tried
     raise RuntimeError(f"{spec.op}: parameters of shape {list(spec.parameter_shape)} do not suit the input's layout")
 
 
@@ -119,18 +118,18 @@ def _allocate_forward(given: RowOperands, spec: RowSpec) -> RowResults:
 
 
 def _binding(direction: str, given: Any, results: Any, spec: RowSpec, dy: Tensor | None) -> Binding:
-    (norm, strides), backend = _norm(spec, given.x, given.gate, dy), kernels.load(spec.backend)
+    (norm, view, strides), backend = _norm(spec, given.x, given.gate, dy), kernels.load(spec.backend)
     if isinstance(norm, ColumnNorm):
-        return Binding(getattr(backend, f"columns_{direction}")(norm, given, results), strides)
-    primitive, view, formula = getattr(backend, f"rows_{direction}"), norm.view, norm[1:]
+        return Binding(partial(getattr(backend, f"columns_{direction}")(norm, given, results), view), strides)
+    launch = getattr(backend, f"rows_{direction}")(norm, given, results)
 
     def resize(shape: tuple[int, ...], strides: Strides, *examples: Any) -> tuple[Launch, tuple[int, int]] | None:
         if shape[-spec.rank :] != spec.parameter_shape or not (rows := math.prod(shape[: -spec.rank])):
             return None
-        return primitive(RowNorm(plain_rows(rows, view.width), *formula), *examples), (rows, 3 if spec.center else 1)
+        return partial(launch, plain_rows(rows, view.width)), (rows, 3 if spec.center else 1)
 
     is_plain = view.is_plain and len(spec.parameter_shape) == spec.rank and spec.order == tuple(sorted(spec.order))
-    return Binding(primitive(norm, given, results), strides, resize if is_plain else None)
+    return Binding(partial(launch, view), strides, resize if is_plain else None)
 
 
 def _bind_forward(given: RowOperands, results: RowResults, spec: RowSpec) -> Binding:

@@ -21,7 +21,7 @@ from fusednorm.kernels.contracts import (
     MomentTensors,
     Source,
 )
-from fusednorm.kernels.layout import accumulator
+from fusednorm.kernels.layout import accumulator, norm_view
 from fusednorm.ops import channels, checks, dispatch, distributed, rank_maths
 from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.channels import ANY_LAYOUT, ChannelSpec, Wanted
@@ -58,9 +58,9 @@ class _Summed(NamedTuple):
     sums: Tensor  # over all ranks
 
 
-def _layout(x: Tensor, spec: ChannelSpec) -> tuple[Any, dict[str, Any]]:
+def _layout(x: Tensor, spec: ChannelSpec) -> tuple[Any, Any, dict[str, Any]]:
     strides = channels.new_like_input(x, spec, x.dtype).stride()
-    return channels.norm_of(x, strides, spec), dict.fromkeys(("x", "residual", "dy"), strides)
+    return channels.norm_of(spec), norm_view(x.shape, strides, 0), dict.fromkeys(("x", "residual", "dy"), strides)
 
 
 def _allocate_state(given: _Input, spec: ChannelSpec) -> _Result:
@@ -69,10 +69,10 @@ def _allocate_state(given: _Input, spec: ChannelSpec) -> _Result:
 
 
 def _bind_state(given: _Input, result: _Result, spec: ChannelSpec) -> Binding:
-    norm, strides = _layout(given.x, spec._replace(counts=False))
+    norm, view, strides = _layout(given.x, spec._replace(counts=False))
     tensors = MomentTensors(given.x, None, None, None, result.values)
-    measure = kernels.load(spec.backend).moments(norm.view, norm.report, tensors)
-    return Binding(lambda x, state: measure(x, None, None, None, state), strides)
+    measure = kernels.load(spec.backend).moments(norm.report, tensors)
+    return Binding(lambda x, state: measure(view, x, None, None, None, state), strides)
 
 
 def _allocate_forward(given: _Gathered, spec: ChannelSpec) -> ChannelResults:
@@ -80,7 +80,7 @@ def _allocate_forward(given: _Gathered, spec: ChannelSpec) -> ChannelResults:
 
 
 def _bind_forward(given: _Gathered, results: ChannelResults, spec: ChannelSpec) -> Binding:
-    (norm, strides), backend = _layout(given.x, spec), kernels.load(spec.backend)
+    (norm, view, strides), backend = _layout(given.x, spec), kernels.load(spec.backend)
     tensors = MomentTensors(given.states, given.batches, given.running_mean, given.running_var, results.stats)
     merge, plain = backend.merge(norm.report, tensors), ChannelOperands(*given[:4])
     normalize = backend.channels_forward(norm._replace(source=Source.STATS, counts=False), plain, results)
@@ -89,8 +89,8 @@ def _bind_forward(given: _Gathered, results: ChannelResults, spec: ChannelSpec) 
         x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None,
         running_var: Tensor | None, batches: Tensor | None, states: Tensor, y: Tensor, stats: Tensor,
     ) -> None:  # fmt: skip
-        merge(states, batches, running_mean, running_var, stats)
-        normalize(x, residual, weight, bias, None, None, None, y, stats)
+        merge((len(states), view.channels), states, batches, running_mean, running_var, stats)
+        normalize(view, x, residual, weight, bias, None, None, None, y, stats)
 
     return Binding(launch, strides)
 
@@ -101,8 +101,8 @@ def _allocate_sums(given: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wa
 
 
 def _bind_sums(given: ChannelBackwardOperands, results: ChannelSums, spec: ChannelSpec, wanted: Wanted) -> Binding:
-    norm, strides = _layout(given.x, spec)
-    return Binding(kernels.load(spec.backend).channel_sums(norm, given, results), strides)
+    norm, view, strides = _layout(given.x, spec)
+    return Binding(partial(kernels.load(spec.backend).channel_sums(norm, given, results), view), strides)
 
 
 def _allocate_dx(given: _Summed, spec: ChannelSpec, wanted: Wanted) -> _Result:
@@ -111,8 +111,10 @@ def _allocate_dx(given: _Summed, spec: ChannelSpec, wanted: Wanted) -> _Result:
 
 
 def _bind_dx(given: _Summed, result: _Result, spec: ChannelSpec, wanted: Wanted) -> Binding:
-    (norm, strides), operands = _layout(given.x, spec), ChannelBackwardOperands(*given[:-1])
-    return Binding(kernels.load(spec.backend).channel_dx(norm, operands, given.sums, result.values), strides)
+    (norm, view, strides), operands = _layout(given.x, spec), ChannelBackwardOperands(*given[:-1])
+    return Binding(
+        partial(kernels.load(spec.backend).channel_dx(norm, operands, given.sums, result.values), view), strides
+    )
 
 
 _STATE = Pass("rank_state", _Input, _Result, [ChannelSpec], _allocate_state, _bind_state, ANY_LAYOUT)

@@ -15,7 +15,7 @@ def total(parts):
 
 
 def checksum(backend, x):
-    return total(kernels.load(backend).checksum(x, None)(x, None))
+    return total(kernels.load(backend).checksum(x, None)(x.numel(), x, None))
 
 
 @pytest.mark.parametrize("count", [1, 37, 4096, 70001])
@@ -51,7 +51,7 @@ def test_the_sign_of_a_zero_and_the_bits_of_a_nan_do_not(backend, dtype):
 def test_a_cast_on_the_way_is_torchs(backend, source, target):
     x = randn(5000, dtype=source) * randn(5000, seed=1, scale=5, dtype=source).exp()
     y = torch.empty_like(x, dtype=target)
-    parts = kernels.load(backend).checksum(x, y)(x, y)
+    parts = kernels.load(backend).checksum(x, y)(x.numel(), x, y)
     assert torch.equal(y, x.to(target)) and total(parts) == checksum(backend, y)
 
 
@@ -72,14 +72,14 @@ def test_a_rebuild_has_the_bits_of_forward(backend, dtype, arrange, activation, 
     x, residual = (arrange(randn(3, 8, 7, 7, seed=seed, offset=2, dtype=dtype)) for seed in (0, 1))
     (weight, bias), residual, primitives = affine(8), residual if adds else None, kernels.load(backend)
     view = norm_view(x.shape, x.stride(), groups)
-    plain = ChannelNorm(view, contracts.Source.BATCH, 1e-5)
+    plain = ChannelNorm(contracts.Source.BATCH, 1e-5)
     fused = plain._replace(activation=Activation(activation, 0.01))
     want, got = torch.empty_like(x), torch.empty_like(x)
     results = ChannelResults(want, x.new_empty(contracts.STATE_PLANES, view.statistics, dtype=accumulator(dtype)))
     given = ChannelOperands(x, None if stepwise else residual, weight, bias)
-    primitives.channels_forward(plain if stepwise else fused, given, results)(*given, *results)
+    primitives.channels_forward(plain if stepwise else fused, given, results)(view, *given, *results)
     if stepwise:
         want = ACTIVATE[activation](want + residual if adds else want)
     given = RebuildOperands(x, residual, weight, bias, results.stats)
-    parts = primitives.channels_rebuild(fused, stepwise, given, got)(*given, got)
+    parts = primitives.channels_rebuild(fused, stepwise, given, got)(view, *given, got)
     assert torch.equal(got, want) and total(parts) == checksum(backend, want)

@@ -138,8 +138,9 @@ def test_a_thousand_batch_sizes_grow_neither_kernels_nor_memory(cpu):
     ids=str,
 )
 def test_scratch_stays_under_a_tenth_of_a_large_input(backend, fresh_plans, monkeypatch, name, shape):
-    binder = launch.Pipeline if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch").Build
-    monkeypatch.setattr(binder, "bind", lambda *_, **__: lambda *_: None)  # only the allocations matter
+    binder = launch if backend == "cpu" else pytest.importorskip("fusednorm.kernels.triton.launch")
+    for kind in {"BoundJob", "BoundKernel", "DirectKernel"} & set(vars(binder)):
+        monkeypatch.setattr(getattr(binder, kind), "__call__", lambda *_: None)  # only the allocations matter
     allocator, allocated = compat.empty_strided, []
 
     def counted(device):

@@ -142,6 +142,7 @@ LAYERS = [
     "kernels.pages",
     "kernels.layout",
     "kernels.slopes",
+    "kernels.launches",
     "kernels.contracts",
     "kernels.cpu",
     "kernels.triton",

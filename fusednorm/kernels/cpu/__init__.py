@@ -4,18 +4,23 @@ import numba
 import torch
 
 from fusednorm.kernels.cpu.channel_launches import (
-    channel_dx,
-    channel_sums,
+    ChannelDxLaunch,
+    ChannelSumsLaunch,
+    MergeLaunch,
     channels_backward,
     channels_forward,
-    merge,
     moments,
     moments_backward,
 )
-from fusednorm.kernels.cpu.channel_rebuild import channels_rebuild
-from fusednorm.kernels.cpu.checksums import checksum
-from fusednorm.kernels.cpu.columns import columns_backward, columns_forward
-from fusednorm.kernels.cpu.row_launches import rows_backward, rows_forward
+from fusednorm.kernels.cpu.channel_rebuild import ChannelsRebuildLaunch
+from fusednorm.kernels.cpu.checksums import ChecksumLaunch
+from fusednorm.kernels.cpu.columns import ColumnsBackwardLaunch, ColumnsForwardLaunch
+from fusednorm.kernels.cpu.row_launches import RowsBackwardLaunch, RowsForwardLaunch
+
+rows_forward, rows_backward = RowsForwardLaunch, RowsBackwardLaunch
+columns_forward, columns_backward = ColumnsForwardLaunch, ColumnsBackwardLaunch
+merge, channel_sums, channel_dx = MergeLaunch, ChannelSumsLaunch, ChannelDxLaunch
+checksum, channels_rebuild = ChecksumLaunch, ChannelsRebuildLaunch
 
 __all__ = [
     "channel_dx",

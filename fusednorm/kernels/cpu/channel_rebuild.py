@@ -2,19 +2,22 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fusednorm.kernels.contracts import ACTIVATIONS, ChannelNorm, ChecksumLaunch, RebuildOperands
+from fusednorm.kernels.contracts import ACTIVATIONS, ChannelNorm, RebuildOperands
 from fusednorm.kernels.cpu.activations import activate
 from fusednorm.kernels.cpu.build import Constant
 from fusednorm.kernels.cpu.channels import centred, coefficients_of, fill_table
 from fusednorm.kernels.cpu.checksums import add_to_checksum, add_to_lane_sums, new_checksum, new_lane_sums
-from fusednorm.kernels.cpu.launch import Pipeline
+from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, null, only_if, prefetch, present, rounded, store
 from fusednorm.kernels.cpu.plans import Geometry, tiling
 from fusednorm.kernels.cpu.strips import over_strip
 from fusednorm.kernels.cpu.tiles import ahead_of, locate, new_table, strip_at
 from fusednorm.kernels.cpu.vector import LANES, full
+from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.layout import ChannelView
 
 
 @over_strip
@@ -69,24 +72,22 @@ class ChannelsRebuild(NamedTuple):
 _rebuild = Pipeline(ChannelsRebuild, rebuild)
 
 
-def channels_rebuild(norm: ChannelNorm, stepwise: bool, given: RebuildOperands, y: Tensor) -> ChecksumLaunch:
-    tiles, _, _, geometry = tiling(norm.view)
-    arguments = ChannelsRebuild(
-        *given,
-        y=y,
-        checksum=new_checksum(),
-        geometry=geometry,
-        interleaved=norm.view.inner == 1,
-        eps=norm.eps,
-        activation=ACTIVATIONS.index(norm.activation.name),
-        negative_slope=norm.activation.negative_slope,
-        has_residual=given.residual is not None,
-        stepwise=stepwise,
-    )
-    job = _rebuild.bind(arguments, (tiles,), norm.view.numel)
+class ChannelsRebuildLaunch(Launch):
+    def __init__(self, norm: ChannelNorm, stepwise: bool, operands: RebuildOperands, y: Tensor) -> None:
+        super().__init__(operands.stats)
+        activation, has_residual = ACTIVATIONS.index(norm.activation.name), operands.residual is not None
+        self.dtypes = (*dtypes_of(*operands, y), torch.int64)
+        self.constants = {"activation": activation, "has_residual": has_residual, "stepwise": stepwise}
+        self.options = norm.eps, activation, norm.activation.negative_slope, has_residual, stepwise
 
-    def launch(*tensors: Tensor | None) -> Tensor:
-        job(*tensors, total := new_checksum())
+    def _schedule(self, view: ChannelView) -> BoundJob:
+        (tiles, _, _, geometry), interleaved = tiling(view), view.inner == 1
+        job = _rebuild.job(self.dtypes, interleaved=interleaved, **self.constants)
+        return BoundJob(job, (tiles,), view.numel, (*geometry, interleaved, *self.options))
+
+    def __call__(
+        self, view: ChannelView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        stats: Tensor, y: Tensor,
+    ) -> Tensor:  # fmt: skip
+        self.schedule(view)(x, residual, weight, bias, stats, y, total := new_checksum())
         return total
-
-    return launch

@@ -7,13 +7,14 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from fusednorm.kernels.contracts import CHECKSUM_MIXER, CHECKSUM_STEP, ChecksumLaunch
+from fusednorm.kernels.contracts import CHECKSUM_MIXER, CHECKSUM_STEP
 from fusednorm.kernels.cpu.halves import INTS
-from fusednorm.kernels.cpu.launch import Pipeline
+from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, prefetch, present, rounded, stack_allocator, store
 from fusednorm.kernels.cpu.plans import AHEAD, SPAN, cdiv
 from fusednorm.kernels.cpu.strips import along, over_strip
 from fusednorm.kernels.cpu.vector import I32, LANES, Lowering, broadcast, call, full, lanes_of, primitive
+from fusednorm.kernels.launches import Launch, dtypes_of
 
 new_lane_sums = stack_allocator(LANES)
 
@@ -96,12 +97,14 @@ def new_checksum() -> Tensor:
     return torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
-def checksum(x: Tensor, y: Tensor | None) -> ChecksumLaunch:
-    count = x.numel()
-    job = _checksum.bind(Checksum(x, y, new_checksum(), count), (cdiv(count, SPAN),), count)
+class ChecksumLaunch(Launch):
+    def __init__(self, x: Tensor, y: Tensor | None) -> None:
+        super().__init__(x)
+        self.job = _checksum.job((*dtypes_of(x, y), torch.int64))
 
-    def launch(x: Tensor, y: Tensor | None) -> Tensor:
-        job(x, y, total := new_checksum())
+    def _schedule(self, count: int) -> BoundJob:
+        return BoundJob(self.job, (cdiv(count, SPAN),), count, (count,))
+
+    def __call__(self, count: int, x: Tensor, y: Tensor | None) -> Tensor:
+        self.schedule(count)(x, y, total := new_checksum())
         return total
-
-    return launch

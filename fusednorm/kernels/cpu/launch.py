@@ -8,17 +8,15 @@ import struct
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import torch
 from numba import types
 from torch import Tensor
 
 from fusednorm.kernels import forks
-from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.cpu import team
-from fusednorm.kernels.cpu.build import Constant, Kernel, build_kernels, compile_function
-from fusednorm.kernels.cpu.memory import Pointer
+from fusednorm.kernels.cpu.build import Constant, Dtypes, Kernel, build_kernels, compile_function
 from fusednorm.kernels.layout import picker
 from fusednorm.kernels.pages import prefer_huge_pages, wants_huge_pages
 
@@ -35,7 +33,7 @@ _TEAM_CALLS = [
     ctypes.cast(getattr(_OPENMP, name, 0), ctypes.c_void_p).value or 0
     for name in ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier", "fegetenv", "fesetenv")
 ]
-_parallel = getattr(_OPENMP, "GOMP_parallel", None)  # None where torch has no GNU-style OpenMP
+_parallel: Any = getattr(_OPENMP, "GOMP_parallel", None)  # None where torch has no GNU-style OpenMP
 if _parallel is not None:
     _parallel.argtypes, _parallel.restype = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint], None
 
@@ -58,14 +56,6 @@ def _worker() -> tuple[int, Callable[[bytes], None]]:
     return address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
-class _Variant(NamedTuple):
-    """What only the dtypes and the constants change in a job."""
-
-    kernels: bytes
-    present: Callable[..., Sequence[Tensor]]
-    pack: Callable[..., bytes]  # leaves a null pointer for each tensor that is not present
-
-
 class Pipeline:
     """Kernels that run in order on one `record` of arguments, in the precision of its first tensor.
 
@@ -75,62 +65,67 @@ class Pipeline:
 
     def __init__(self, record: Any, *kernels: Kernel, together: int = 1) -> None:
         self.record, self.kernels, self.together = record, kernels, together
-        kinds = list(record.__annotations__.values())
-        self.pointers = kinds.count(Pointer)
-        self.fresh = [index for index, name in enumerate(record._fields) if name in LARGE_RESULTS]
-        self.numbers = struct.Struct("".join(_code(kind) for kind in kinds[self.pointers :]))
-        self.tasks = struct.Struct(f"{len(kernels)}q")
-        self.constants = [name for name, kind in record.__annotations__.items() if kind is Constant]
-        self.variants: dict[tuple[Any, ...], _Variant] = {}
+        self.jobs: dict[tuple[Any, ...], Job] = {}
 
-    def _prepare(self, dtypes: tuple[torch.dtype | None, ...], values: tuple[int, ...]) -> _Variant:
-        constants = dict(zip(self.constants, values, strict=True))
-        addresses = build_kernels(self.kernels, self.record, dtypes, constants)
-        words = [*_TEAM_CALLS, self.together, len(self.kernels), *addresses]
-        kernels = struct.pack(f"{len(words)}Q", *words)
-        pointers = "".join("8x" if dtype is None else "Q" for dtype in dtypes)
-        job = struct.Struct(f"Qq{len(kernels) + self.tasks.size}s{pointers}{self.numbers.size}s")
-        return self.variants.setdefault((dtypes, values), _Variant(kernels, picker(dtypes), job.pack))
+    def job(self, dtypes: Dtypes, **constants: int) -> "Job":
+        """Returns the kernels, built for these dtypes of the record's tensors and these values of its constants."""
+        key = (dtypes, *constants.items())
+        return self.jobs.get(key) or self.jobs.setdefault(key, Job(self, dtypes, constants))
 
-    def bind(self, arguments: Any, tasks: tuple[int, ...], elements: int, slabs: int = 0) -> Launch:
-        """Plan each kernel's tasks, over about `elements` values. `arguments` holds examples of the tensors.
 
-        The launch takes the record's tensors in order.
-        """
-        examples = arguments[: self.pointers]
-        dtypes = tuple([None if example is None else example.dtype for example in examples])
-        key = dtypes, tuple([getattr(arguments, name) for name in self.constants])
-        kernels, present, pack = self.variants.get(key) or self._prepare(*key)
-        address, work = _worker()
-        flat: list[float] = []
-        for number in arguments[self.pointers :]:
-            flat += number if isinstance(number, tuple) else (number,)
-        stages, numbers = kernels + self.tasks.pack(*tasks), self.numbers.pack(*flat)
+class Job:
+    def __init__(self, pipeline: Pipeline, dtypes: Dtypes, constants: dict[str, int]) -> None:
+        record, count = pipeline.record, len(pipeline.kernels)
+        constants = {name: constants[name] for name, kind in record.__annotations__.items() if kind is Constant}
+        addresses = build_kernels(pipeline.kernels, record, dtypes, constants)
+        header = [*_TEAM_CALLS, pipeline.together, count, *addresses]
+        self.header, self.pack_tasks = struct.pack(f"{len(header)}Q", *header), struct.Struct(f"{count}q").pack
+        numbers = struct.Struct("".join(map(_code, list(record.__annotations__.values())[len(dtypes) :])))
+        pointers = "".join("8x" if dtype is None else "Q" for dtype in dtypes)  # an absent tensor is a null pointer
+        self.pack = struct.Struct(f"Qq{len(self.header) + 8 * count}s{pointers}{numbers.size}s").pack
+        self.pack_numbers, self.present = numbers.pack, picker(dtypes)
+        self.large_results = [
+            (place, dtype.itemsize)
+            for place, (name, dtype) in enumerate(zip(record._fields, dtypes, strict=False))
+            if name in LARGE_RESULTS and dtype is not None
+        ]
+        self.address, self.work = _worker()
 
-        def serially(*tensors: Tensor | None) -> None:
-            work(pack(0, slabs, stages, *map(_data_ptr, present(tensors)), numbers))
 
-        if elements < SERIAL_BELOW:
-            return serially
-        large = [index for index in self.fresh if wants_huge_pages(examples[index], elements)]
+class BoundJob:
+    """A job with each kernel's number of tasks, over about `elements` values, and with all the record's numbers."""
 
-        def on_the_team(*tensors: Tensor | None) -> None:
-            for index in large:
-                prefer_huge_pages(cast(Tensor, tensors[index]))
-            if (threads := torch.get_num_threads()) == 1:
-                return serially(*tensors)
-            if _parallel is None or forks.is_child:
-                _warn_of_one_thread()
-                return serially(*tensors)
-            shared = (ctypes.c_int64 * (team.ENVIRONMENT_WORDS + threads * team.CLAIMS_PER_THREAD))()
-            _OPENMP.fegetenv(shared)
-            claims = ctypes.addressof(shared) + 8 * team.ENVIRONMENT_WORDS
-            shared_slabs = slabs if slabs >= FEWEST_SLABS * threads else 0
-            job = pack(claims, shared_slabs, stages, *map(_data_ptr, present(tensors)), numbers)
-            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            _parallel(address, job, threads, 0)
+    __slots__ = ("elements", "job", "numbers", "slabs", "stages")
 
-        return on_the_team
+    def __init__(self, job: Job, tasks: Sequence[int], elements: int, numbers: Sequence[float], slabs: int = 0) -> None:
+        self.job, self.elements, self.slabs = job, elements, slabs
+        self.stages, self.numbers = job.header + job.pack_tasks(*tasks), job.pack_numbers(*numbers)
+
+    def __call__(self, *tensors: Any) -> None:
+        """Takes the record's tensors in order."""
+        job = self.job
+        pointers = map(_data_ptr, job.present(tensors))
+        if self.elements >= SERIAL_BELOW:
+            for place, itemsize in job.large_results:
+                if wants_huge_pages(itemsize * self.elements):
+                    prefer_huge_pages(tensors[place])
+            if (threads := _usable_threads()) > 1:
+                shared = (ctypes.c_int64 * (team.ENVIRONMENT_WORDS + threads * team.CLAIMS_PER_THREAD))()
+                _OPENMP.fegetenv(shared)
+                claims = ctypes.addressof(shared) + 8 * team.ENVIRONMENT_WORDS
+                slabs = self.slabs if self.slabs >= FEWEST_SLABS * threads else 0
+                # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
+                _parallel(job.address, job.pack(claims, slabs, self.stages, *pointers, self.numbers), threads, 0)
+                return
+        job.work(job.pack(0, self.slabs, self.stages, *pointers, self.numbers))
+
+
+def _usable_threads() -> int:
+    threads = torch.get_num_threads()
+    if threads > 1 and (_parallel is None or forks.is_child):
+        _warn_of_one_thread()
+        return 1
+    return threads
 
 
 def _code(kind: Any) -> str:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from fusednorm.kernels.contracts import (
     ACTIVATIONS,
     ChannelBackwardOperands,
@@ -9,19 +11,19 @@ from fusednorm.kernels.contracts import (
     ChannelNorm,
     ChannelOperands,
     ChannelResults,
-    Launch,
 )
 from fusednorm.kernels.cpu import short
 from fusednorm.kernels.cpu.build import Constant
 from fusednorm.kernels.cpu.channels import grad_strip, normalize_strip, sum_strip
 from fusednorm.kernels.cpu.helpers import inlined, subroutine
-from fusednorm.kernels.cpu.launch import Pipeline
+from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, only_if, present, shifted, store
 from fusednorm.kernels.cpu.partials import parameter_sums
 from fusednorm.kernels.cpu.plans import cdiv
 from fusednorm.kernels.cpu.short import CENTRES, FIRST, SECOND, SQUARES, TOTAL, Shape, measure, pool, spread, state_at
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, sqrt
-from fusednorm.kernels.layout import scratch
+from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.layout import ChannelView
 
 RSTDS, OFFSETS, WEIGHTS, BIASES, DWEIGHTS, DBIASES = short.SPARE
 
@@ -130,22 +132,41 @@ def group_gradients(first: int, last: int, arguments: Any) -> None:
 _forward, _backward = Pipeline(ShortGroups, normalize_groups), Pipeline(ShortGroups, group_gradients, parameter_sums)
 
 
-def _bind(pipeline: Pipeline, norm: ChannelNorm, *tensors: Pointer) -> Launch:
-    view, (name, negative_slope) = norm.view, norm.activation
-    shape, terms, tasks = short.shape_of(view)
-    numbers = (shape, tensors[1] is not None, ACTIVATIONS.index(name), negative_slope, norm.eps, terms, view.channels)
-    stages = (tasks, cdiv(view.channels, LANES))[: len(pipeline.kernels)]
-    return pipeline.bind(ShortGroups._make((*tensors, *numbers)), stages, view.numel)
+class _ShortLaunch(Launch):
+    def __init__(self, pipeline: Pipeline, norm: ChannelNorm, stats: Tensor, *tensors: Tensor | None) -> None:
+        super().__init__(stats)
+        name, negative_slope = norm.activation
+        constants = {"has_residual": tensors[1] is not None, "activation": ACTIVATIONS.index(name)}
+        self.job, self.stages = pipeline.job(dtypes_of(*tensors), **constants), len(pipeline.kernels)
+        self.options = (*constants.values(), negative_slope, norm.eps)
+
+    def _schedule(self, view: ChannelView) -> tuple[BoundJob, int]:
+        """Returns the job, and the count of backward's partial sums."""
+        shape, terms, tiles = short.shape_of(view)
+        tasks, numbers = (tiles, cdiv(view.channels, LANES)), (*shape, *self.options, terms, view.channels)
+        return BoundJob(self.job, tasks[: self.stages], view.numel, numbers), 2 * terms * view.channels
 
 
-def forward(norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch:
-    job = _bind(_forward, norm, *given[:4], results.y, *[None] * 6)
-    return lambda x, residual, weight, bias, mean, var, batches, y, stats: job(x, residual, weight, bias, y)
+class ShortGroupsLaunch(_ShortLaunch):
+    def __init__(self, norm: ChannelNorm, operands: ChannelOperands, results: ChannelResults) -> None:
+        super().__init__(_forward, norm, results.stats, *operands[:4], results.y, *[None] * 6)
+
+    def __call__(
+        self, view: ChannelView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        running_mean: None, running_var: None, batches: None, y: Tensor, stats: Tensor,
+    ) -> None:  # fmt: skip
+        job, _ = self.schedule(view)
+        job(x, residual, weight, bias, y)
 
 
-def backward(norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelGradients) -> Launch:
-    job = _bind(_backward, norm, *given[:4], None, given.dy, *wanted, given.stats)
-    new_partials = scratch(given.stats, 2 * short.shape_of(norm.view)[1] * norm.view.channels)
-    return lambda x, residual, weight, bias, stats, dy, *gradients: job(
-        x, residual, weight, bias, None, dy, *gradients, new_partials()
-    )
+class ShortGroupsBackwardLaunch(_ShortLaunch):
+    def __init__(self, norm: ChannelNorm, operands: ChannelBackwardOperands, wanted: ChannelGradients) -> None:
+        super().__init__(_backward, norm, operands.stats, *operands[:4], None, operands.dy, *wanted, operands.stats)
+
+    def __call__(
+        self, view: ChannelView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        stats: Tensor, dy: Tensor, dx: Tensor | None, dresidual: Tensor | None, dweight: Tensor | None,
+        dbias: Tensor | None,
+    ) -> None:  # fmt: skip
+        job, partials = self.schedule(view)
+        job(x, residual, weight, bias, None, dy, dx, dresidual, dweight, dbias, self.scratch(partials))

@@ -2,14 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from fusednorm.kernels.contracts import Launch, MomentGradientTensors, MomentTensors, Report
+from torch import Tensor
+
+from fusednorm.kernels.contracts import MomentGradientTensors, MomentTensors, Report
 from fusednorm.kernels.cpu import short
-from fusednorm.kernels.cpu.launch import Pipeline
+from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, present, shifted, store
 from fusednorm.kernels.cpu.short import CENTRES, FIRST, SECOND, SQUARES, TOTAL, Shape, measure, spread, state_at
 from fusednorm.kernels.cpu.strips import over_strip
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, sqrt, where
 from fusednorm.kernels.cpu.welford import inverse
+from fusednorm.kernels.launches import Launch, dtypes_of
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.slopes import spread_factor
 
@@ -79,17 +82,31 @@ def short_moment_gradients(first: int, last: int, arguments: Any) -> None:
 _forward, _backward = Pipeline(ShortMoments, short_moments), Pipeline(ShortMoments, short_moment_gradients)
 
 
-def _bind(pipeline: Pipeline, view: ChannelView, report: Report, *tensors: Pointer) -> Launch:
-    (shape, _, tasks), freedom = short.shape_of(view), view.outer * view.inner - report.correction
-    numbers = (shape, report.root, report.eps, max(freedom, 0), spread_factor(freedom, report.root))
-    return pipeline.bind(ShortMoments._make((*tensors, *numbers)), (tasks,), view.numel)
+class _ShortLaunch(Launch):
+    def __init__(self, pipeline: Pipeline, report: Report, x: Tensor, *others: Tensor | None) -> None:
+        super().__init__(x)
+        self.job, self.report = pipeline.job(dtypes_of(x, *others)), report
+
+    def _schedule(self, view: ChannelView) -> BoundJob:
+        correction, root, _, _, eps, _ = self.report
+        (shape, _, tasks), freedom = short.shape_of(view), view.outer * view.inner - correction
+        numbers = (*shape, root, eps, max(freedom, 0), spread_factor(freedom, root))
+        return BoundJob(self.job, (tasks,), view.numel, numbers)
 
 
-def forward(view: ChannelView, report: Report, tensors: MomentTensors) -> Launch:
-    job = _bind(_forward, view, report, tensors.x, tensors.spread, tensors.mean, None)
-    return lambda x, batches, mean, spread, stats: job(x, spread, mean, None)
+class ShortMomentsLaunch(_ShortLaunch):
+    def __init__(self, report: Report, tensors: MomentTensors) -> None:
+        super().__init__(_forward, report, tensors.x, tensors.spread, tensors.mean, None)
+
+    def __call__(self, view: ChannelView, x: Tensor, batches: None, mean: Tensor, spread: Tensor, stats: None) -> None:
+        self.schedule(view)(x, spread, mean, None)
 
 
-def backward(view: ChannelView, report: Report, tensors: MomentGradientTensors) -> Launch:
-    job = _bind(_backward, view, report, tensors.x, tensors.dspread, tensors.dmean, tensors.dx)
-    return lambda x, stats, dspread, dmean, dx: job(x, dspread, dmean, dx)
+class ShortMomentsBackwardLaunch(_ShortLaunch):
+    def __init__(self, report: Report, tensors: MomentGradientTensors) -> None:
+        super().__init__(_backward, report, tensors.x, tensors.dspread, tensors.dmean, tensors.dx)
+
+    def __call__(
+        self, view: ChannelView, x: Tensor, stats: None, dspread: Tensor | None, dmean: Tensor | None, dx: Tensor
+    ) -> None:
+        self.schedule(view)(x, dspread, dmean, dx)

@@ -1,18 +1,14 @@
 """The checksum of `contracts.py`, as a kernel and as steps for other kernels. Each program leaves one part of it."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusednorm import compat
 from fusednorm.kernels import contracts
-from fusednorm.kernels.contracts import ChecksumLaunch
+from fusednorm.kernels.launches import Launch, without_values
 from fusednorm.kernels.triton import plans
-from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
 from fusednorm.kernels.triton.memory import aligned, narrow, widen
 
 MIXER, STEP = tl.constexpr(contracts.CHECKSUM_MIXER), tl.constexpr(contracts.CHECKSUM_STEP)
@@ -61,19 +57,23 @@ def checksum_kernel(
 _checksum = Launcher(checksum_kernel)
 
 
-def room_for_parts(x: Tensor, programs: int) -> Callable[[], Tensor]:
-    return partial(compat.empty_strided(x.device), (programs,), (1,), torch.int64)
+def no_parts(like: Tensor) -> Tensor:
+    """Returns an example of a checksum."""
+    return like.new_empty(0, dtype=torch.int64)
 
 
-def checksum(x: Tensor, y: Tensor | None) -> ChecksumLaunch:
-    count = x.numel()
-    build = _checksum.build(WARPS, (x, y, room_for_parts(x, 0)()), BLOCK=BLOCK, ALIGN=plans.alignment(count))
-    steps = plans.cdiv(count, BLOCK * build.wave)
-    programs = plans.cdiv(count, BLOCK * steps)
-    add_up, new_parts = build.bind(programs, count=count, steps=steps), room_for_parts(x, programs)
+class ChecksumLaunch(Launch):
+    def __init__(self, x: Tensor, y: Tensor | None) -> None:
+        super().__init__(no_parts(x))
+        self.examples = [*without_values((x, y)), no_parts(x)]
 
-    def launch(x: Tensor, y: Tensor | None) -> Tensor:
-        add_up(x, y, parts := new_parts())
+    def _schedule(self, count: int) -> tuple[BoundKernel, int]:
+        build = _checksum.build(WARPS, self.examples, BLOCK=BLOCK, ALIGN=plans.alignment(count))
+        steps = plans.cdiv(count, BLOCK * build.wave)
+        programs = plans.cdiv(count, BLOCK * steps)
+        return build.bind(programs, count=count, steps=steps), programs
+
+    def __call__(self, count: int, x: Tensor, y: Tensor | None) -> Tensor:
+        add_up, programs = self.schedule(count)
+        add_up(x, y, parts := self.scratch(programs))
         return parts
-
-    return launch

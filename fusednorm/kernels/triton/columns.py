@@ -4,14 +4,17 @@ In the terms of a channel view, a program takes a block of `channels`, which her
 Its second sweep reads from the L2 cache.
 """
 
+from typing import Any
+
 import triton.language as tl
 from torch import Tensor
 
-from fusednorm.kernels.contracts import ColumnNorm, Launch, RowBackwardOperands, RowGradients, RowOperands, RowResults
-from fusednorm.kernels.layout import ChannelView, scratch
+from fusednorm.kernels.contracts import ColumnNorm, RowBackwardOperands, RowGradients, RowOperands, RowResults
+from fusednorm.kernels.launches import Launch, without_values
+from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton import channel_plans
 from fusednorm.kernels.triton.cards import card_of
-from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.moments import measure
 from fusednorm.kernels.triton.partials import bind_finish
@@ -82,38 +85,52 @@ def columns_backward_kernel(
 _forward, _backward = Launcher(columns_forward_kernel), Launcher(columns_backward_kernel)
 
 
-def _bind(
-    launcher: Launcher, norm: ColumnNorm, examples: tuple[Tensor, *tuple[Tensor | None, ...]]
-) -> tuple[Launch, int]:
-    """The launch, and its number of programs."""
-    tiling = channel_plans.whole_columns(norm.view, card_of(examples[0]))
+def _bind(launcher: Launcher, norm: ColumnNorm, view: ChannelView, examples: list[Any]) -> tuple[BoundKernel, int]:
+    """Returns the kernel, and its number of programs."""
+    tiling = channel_plans.whole_columns(view, card_of(examples[0]))
     build = launcher.build(tiling.warps, examples, **tiling.constants, CENTER=norm.center)
     span = tiling.steps * tiling.constants["BLOCK_R"]
-    return build.bind(tiling.columns, span=span, **norm.view._asdict(), **norm._asdict()), tiling.columns
+    return build.bind(tiling.columns, span=span, **view._asdict(), **norm._asdict()), tiling.columns
 
 
-def columns_forward(norm: ColumnNorm, given: RowOperands, results: RowResults) -> Launch:
-    normalize, _ = _bind(_forward, norm, (given.x, given.weight, given.bias, results.y, results.stats))
-    return lambda x, residual, weight, bias, gate, y, total, stats: normalize(x, weight, bias, y, stats)
+class ColumnsForwardLaunch(Launch):
+    def __init__(self, norm: ColumnNorm, operands: RowOperands, results: RowResults) -> None:
+        super().__init__(results.stats)
+        self.norm = norm
+        self.examples = without_values((operands.x, operands.weight, operands.bias, results.y, results.stats))
 
+    def _schedule(self, view: ChannelView) -> BoundKernel:
+        return _bind(_forward, self.norm, view, self.examples)[0]
 
-def columns_backward(norm: ColumnNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch:
-    wants_sums, features = wanted.dweight is not None or wanted.dbias is not None, norm.view.outer
-    examples = (given.x, given.weight, given.stats, given.dy, wanted.dx, given.stats if wants_sums else None)
-    differentiate, programs = _bind(_backward, norm, examples)
-    if wants_sums:
-        finish = bind_finish(
-            ChannelView(1, 1, features, 1), programs, given.stats, wanted.dweight, wanted.dbias, None, None
-        )
-        new_partials = scratch(given.stats, 2 * programs * features)
-
-    def launch(
-        x: Tensor, weight: Tensor | None, bias: None, gate: None, stats: Tensor, dy: Tensor, dtotal: None,
-        dx: Tensor | None, dresidual: None, dweight: Tensor | None, dbias: Tensor | None, dgate: None,
+    def __call__(
+        self, view: ChannelView, x: Tensor, residual: None, weight: Tensor | None, bias: Tensor | None, gate: None,
+        y: Tensor, total: None, stats: Tensor,
     ) -> None:  # fmt: skip
-        partials = new_partials() if wants_sums else None
-        differentiate(x, weight, stats, dy, dx, partials)
-        if wants_sums:
-            finish(partials, dweight, dbias, None, None)
+        self.schedule(view)(x, weight, bias, y, stats)
 
-    return launch
+
+class ColumnsBackwardLaunch(Launch):
+    def __init__(self, norm: ColumnNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
+        x, weight, _, _, stats, dy, _ = operands
+        super().__init__(stats)
+        partials = None if wanted.dweight is None and wanted.dbias is None else stats
+        self.norm, self.examples = norm, without_values((x, weight, stats, dy, wanted.dx, partials))
+        self.dweight, self.dbias = without_values((wanted.dweight, wanted.dbias))
+
+    def _schedule(self, view: ChannelView) -> tuple[BoundKernel, BoundKernel | None, int]:
+        """Returns the kernel, the one that adds up its partial sums if any are wanted, and their count."""
+        differentiate, programs = _bind(_backward, self.norm, view, self.examples)
+        if (partials := self.examples[-1]) is None:
+            return differentiate, None, 0
+        finish = bind_finish(ChannelView(1, 1, view.outer, 1), programs, partials, self.dweight, self.dbias, None, None)
+        return differentiate, finish, 2 * programs * view.outer
+
+    def __call__(
+        self, view: ChannelView, x: Tensor, weight: Tensor | None, bias: None, gate: None, stats: Tensor, dy: Tensor,
+        dtotal: None, dx: Tensor | None, dresidual: None, dweight: Tensor | None, dbias: Tensor | None, dgate: None,
+    ) -> None:  # fmt: skip
+        differentiate, finish, count = self.schedule(view)
+        partials = None if finish is None else self.scratch(count)
+        differentiate(x, weight, stats, dy, dx, partials)
+        if finish is not None:
+            finish(partials, dweight, dbias, None, None)

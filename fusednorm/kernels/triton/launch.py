@@ -14,7 +14,6 @@ from torch import Tensor
 from triton.runtime.jit import MockTensor
 
 from fusednorm.kernels import forks
-from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.layout import picker, picking
 from fusednorm.kernels.triton import occupancy
 
@@ -85,47 +84,44 @@ class Build:
             compiled.run  # noqa: B018 (this loads the code, which is what tells its registers)
         return compiled
 
-    def _entry_for(self, tensors: Sequence[Tensor | None], pointers: Sequence[int]) -> tuple[Any, ...]:
+    def entry_for(self, tensors: Sequence[Tensor | None], pointers: Sequence[int]) -> tuple[Any, ...]:
         key = tuple([pointer % 16 == 0 for pointer in pointers])
         return _entry(self.misaligned.get(key) or self.misaligned.setdefault(key, self._compile(tensors)))
 
-    def bind(self, programs: int, directly: bool = False, /, **numbers: float) -> Launch:
-        """The launch takes the kernel's tensors in order. Their device must be the current one."""
-        function, warps = self.launcher.function, self.warps
+    def bind(self, programs: int, directly: bool = False, /, **numbers: float) -> "BoundKernel":
         scalars = (*[numbers[name] for name in self.launcher.numbers], *self.constants)
+        is_direct = not self.launcher.interpreted and (directly or self.device in direct_devices)
+        return (DirectKernel if is_direct and programs else BoundKernel)(self, programs, scalars)
 
-        def through_triton(*tensors: Tensor | None) -> None:
-            with forks.compiling:  # this too may build, and the interpreter keeps its program in global state
-                function[(programs,)](*tensors, *scalars, num_warps=warps)
 
-        def interpreted(*tensors: Tensor | None) -> None:
-            with np.errstate(all="ignore"):
-                through_triton(*tensors)
+class BoundKernel:
+    """A build with its grid and its numbers. It takes the kernel's tensors in order, on the current device."""
 
-        if not programs:
-            return lambda *_: None
-        if self.launcher.interpreted:
-            return interpreted
-        if directly or self.device in direct_devices:
-            return self._direct_launch(programs, scalars, through_triton)
-        return through_triton
+    def __init__(self, build: Build, programs: int, scalars: tuple[Any, ...]) -> None:
+        self.build, self.programs, self.scalars = build, programs, scalars
 
-    def _direct_launch(self, programs: int, scalars: tuple[Any, ...], through_triton: Launch) -> Launch:
-        """It skips Triton's binding of arguments, which takes longer than a small kernel runs."""
-        aligned, device, runtime = _entry(self.compiled), self.device, triton.knobs.runtime
-        current_stream = triton.runtime.driver.active.get_current_stream
+    def __call__(self, *tensors: Tensor | None) -> None:
+        if not self.programs:
+            return
+        # This too may build, and the interpreter keeps its program in global state and computes with NumPy.
+        with forks.compiling, np.errstate(all="ignore"):
+            self.build.launcher.function[(self.programs,)](*tensors, *self.scalars, num_warps=self.build.warps)
 
-        present, spread = self.present, self.spread
 
-        def launch(*tensors: Tensor | None) -> None:
-            hook = runtime.launch_enter_hook
-            if getattr(hook, "calls", hook):  # a profiler of Triton's is listening
-                return through_triton(*tensors)
-            # Given integers, the launcher does not ask the driver about each pointer.
-            pointers = (0, *map(_data_ptr, present(tensors)))
-            start, handle, metadata = aligned if gcd(16, *pointers) == 16 else self._entry_for(tensors, pointers)
-            start(
-                programs, 1, 1, current_stream(device), handle, metadata, None, None, None, *spread(pointers), *scalars
-            )
+class DirectKernel(BoundKernel):
+    """It skips Triton's binding of arguments, which takes longer than a small kernel runs."""
 
-        return launch
+    def __init__(self, build: Build, programs: int, scalars: tuple[Any, ...]) -> None:
+        super().__init__(build, programs, scalars)
+        self.aligned, self.knobs = _entry(build.compiled), triton.knobs.runtime
+        self.current_stream = triton.runtime.driver.active.get_current_stream
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        hook, build = self.knobs.launch_enter_hook, self.build
+        if getattr(hook, "calls", hook):  # a profiler of Triton's is listening
+            return BoundKernel.__call__(self, *tensors)
+        # Given integers, the launcher does not ask the driver about each pointer.
+        pointers = (0, *map(_data_ptr, build.present(tensors)))
+        start, handle, metadata = self.aligned if gcd(16, *pointers) == 16 else build.entry_for(tensors, pointers)
+        stream = self.current_stream(build.device)
+        start(self.programs, 1, 1, stream, handle, metadata, None, None, None, *build.spread(pointers), *self.scalars)

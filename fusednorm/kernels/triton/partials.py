@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusednorm.kernels.contracts import Launch
 from fusednorm.kernels.layout import ChannelView
-from fusednorm.kernels.triton.launch import Launcher, kernel
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.plans import SUMMING_WARPS, cdiv, summing_tile
 from fusednorm.kernels.triton.terms import outputs_of, term_count, term_sum, terms_at
@@ -79,7 +78,7 @@ _finish = Launcher(finish_kernel)
 def bind_finish(
     view: ChannelView, parts: int,
     partials: Tensor, dweight: Tensor | None, dbias: Tensor | None, weight: Tensor | None, sums: Tensor | None,
-) -> Launch:  # fmt: skip
+) -> BoundKernel:  # fmt: skip
     """From sums of g and g * x̂, [2, parts, samples, channels], to totals by channel and by statistic."""
     tile = summing_tile(view.channels, parts * view.samples, view.pool)
     channel_programs = (

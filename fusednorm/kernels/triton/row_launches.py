@@ -1,12 +1,15 @@
 """The row primitives: which kernels each one runs, and on what."""
 
+from typing import Any, NamedTuple
+
 from torch import Tensor
 
-from fusednorm.kernels.contracts import Launch, RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
-from fusednorm.kernels.layout import Axes, ChannelView, scratch
+from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
+from fusednorm.kernels.launches import Launch, without_values
+from fusednorm.kernels.layout import Axes, ChannelView, RowView
 from fusednorm.kernels.triton import plans
 from fusednorm.kernels.triton.cards import card_of
-from fusednorm.kernels.triton.launch import Launcher
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher
 from fusednorm.kernels.triton.partials import bind_finish
 from fusednorm.kernels.triton.row_gradients import row_sums_kernel, rows_backward_kernel
 from fusednorm.kernels.triton.rows import rows_forward_kernel
@@ -19,8 +22,7 @@ _forward, _row_sums, _backward = (
 _STRIDES = [f"{tensor}_{axis}" for tensor in ("dense", "x", "gate", "dy") for axis in Axes._fields]
 
 
-def _numbers(norm: RowNorm) -> dict[str, float]:
-    view = norm.view
+def _numbers(norm: RowNorm, view: RowView) -> dict[str, float]:
     return {
         "rows": view.rows,
         "groups": view.groups,
@@ -36,56 +38,69 @@ def _numbers(norm: RowNorm) -> dict[str, float]:
     }
 
 
-def rows_forward(norm: RowNorm, given: RowOperands, results: RowResults) -> Launch:
-    tiling = plans.rows_forward_tiling(norm.view, given.gate is not None, card_of(given.x).rules)
-    build = _forward.build(
-        tiling.warps, (*given, *results), **tiling.constants, CENTER=norm.center, ACTIVATION=norm.activation.name
-    )
-    return build.bind(tiling.columns, **_numbers(norm))
+def _constants(norm: RowNorm) -> dict[str, Any]:
+    return {"CENTER": norm.center, "ACTIVATION": norm.activation.name}
 
 
-def _bind_row_sums(norm: RowNorm, given: RowBackwardOperands) -> Launch:
-    x, weight, bias, gate, stats, dy, _ = given
-    tiling, examples = plans.row_sums_tiling(norm.view, card_of(x).rules), (x, weight, bias, gate, stats, dy, stats)
-    build = _row_sums.build(
-        tiling.warps, examples, **tiling.constants, CENTER=norm.center, ACTIVATION=norm.activation.name
-    )
-    return build.bind(tiling.columns, **_numbers(norm))
+class RowsForwardLaunch(Launch):
+    def __init__(self, norm: RowNorm, operands: RowOperands, results: RowResults) -> None:
+        super().__init__(results.stats)
+        self.norm, self.examples = norm, without_values((*operands, *results))
+        self.is_gated, self.rules = operands.gate is not None, card_of(operands.x).rules
 
+    def _schedule(self, view: RowView) -> BoundKernel:
+        tiling = plans.rows_forward_tiling(view, self.is_gated, self.rules)
+        build = _forward.build(tiling.warps, self.examples, **tiling.constants, **_constants(self.norm))
+        return build.bind(tiling.columns, **_numbers(self.norm, view))
 
-def rows_backward(norm: RowNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch:
-    view, stats, (dx, dresidual, dweight, dbias, dgate) = norm.view, given.stats, wanted
-    tiling = plans.rows_backward_tiling(
-        view, norm.activation.name is not None or given.gate is not None, card_of(given.x).rules
-    )
-    sums_rows, sums_columns = tiling.columns > view.groups and dx is not None, dweight is not None or dbias is not None
-    build = _backward.build(
-        tiling.warps,
-        (*given, dx, dresidual, dgate, stats if sums_rows else None, stats if sums_columns else None),
-        **tiling.constants,
-        CENTER=norm.center,
-        ACTIVATION=norm.activation.name,
-        DWEIGHT=dweight is not None,
-        DBIAS=dbias is not None,
-    )
-    parts, parameters = plans.parts_for(tiling, build.wave), view.groups * view.width
-    differentiate = build.bind(parts * tiling.columns, parts=parts, **_numbers(norm))
-    if sums_rows:
-        sum_rows, new_row_sums = _bind_row_sums(norm, given), scratch(stats, 2 * view.rows)
-    if sums_columns:
-        finish = bind_finish(ChannelView(1, 1, parameters, 1), parts, stats, dweight, dbias, None, None)
-        new_partials = scratch(stats, 2 * parts * parameters)
-
-    def launch(
-        x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, stats: Tensor, dy: Tensor,
-        dtotal: Tensor | None, dx: Tensor | None, dresidual: Tensor | None, dweight: Tensor | None,
-        dbias: Tensor | None, dgate: Tensor | None,
+    def __call__(
+        self, view: RowView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        gate: Tensor | None, y: Tensor, total: Tensor | None, stats: Tensor,
     ) -> None:  # fmt: skip
-        row_sums, partials = new_row_sums() if sums_rows else None, new_partials() if sums_columns else None
-        if sums_rows:
-            sum_rows(x, weight, bias, gate, stats, dy, row_sums)
-        differentiate(x, weight, bias, gate, stats, dy, dtotal, dx, dresidual, dgate, row_sums, partials)
-        if sums_columns:
-            finish(partials, dweight, dbias, None, None)
+        self.schedule(view)(x, residual, weight, bias, gate, y, total, stats)
 
-    return launch
+
+class _BackwardSchedule(NamedTuple):
+    sum_rows: BoundKernel | None  # for rows that are wider than a tile
+    differentiate: BoundKernel
+    finish: BoundKernel | None  # for the parameters' gradients
+    partials: int
+
+
+class RowsBackwardLaunch(Launch):
+    def __init__(self, norm: RowNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
+        super().__init__(operands.stats)
+        self.norm, self.rules = norm, card_of(operands.x).rules
+        self.operands, self.wanted = RowBackwardOperands(*without_values(operands)), without_values(wanted)
+
+    def _schedule(self, view: RowView) -> _BackwardSchedule:
+        norm, operands, (dx, dresidual, dweight, dbias, dgate) = self.norm, self.operands, self.wanted
+        stats, numbers, parameters = operands.stats, _numbers(norm, view), view.groups * view.width
+        is_activated = norm.activation.name is not None or operands.gate is not None
+        tiling = plans.rows_backward_tiling(view, is_activated, self.rules)
+        row_sums = stats if tiling.columns > view.groups and dx is not None else None
+        partials = None if dweight is None and dbias is None else stats
+        constants = tiling.constants | _constants(norm) | {"DWEIGHT": dweight is not None, "DBIAS": dbias is not None}
+        build = _backward.build(tiling.warps, (*operands, dx, dresidual, dgate, row_sums, partials), **constants)
+        parts, sum_rows, finish = plans.parts_for(tiling, build.wave), None, None
+        if row_sums is not None:
+            own = plans.row_sums_tiling(view, self.rules)
+            summing = _row_sums.build(own.warps, (*operands[:-1], row_sums), **own.constants, **_constants(norm))
+            sum_rows = summing.bind(own.columns, **numbers)
+        if partials is not None:
+            finish = bind_finish(ChannelView(1, 1, parameters, 1), parts, partials, dweight, dbias, None, None)
+        differentiate = build.bind(parts * tiling.columns, parts=parts, **numbers)
+        return _BackwardSchedule(sum_rows, differentiate, finish, 2 * parts * parameters)
+
+    def __call__(
+        self, view: RowView, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
+        stats: Tensor, dy: Tensor, dtotal: Tensor | None, dx: Tensor | None, dresidual: Tensor | None,
+        dweight: Tensor | None, dbias: Tensor | None, dgate: Tensor | None,
+    ) -> None:  # fmt: skip
+        sum_rows, differentiate, finish, count = self.schedule(view)
+        row_sums, partials = None, None if finish is None else self.scratch(count)
+        if sum_rows is not None:
+            sum_rows(x, weight, bias, gate, stats, dy, row_sums := self.scratch(2 * view.rows))
+        differentiate(x, weight, bias, gate, stats, dy, dtotal, dx, dresidual, dgate, row_sums, partials)
+        if finish is not None:
+            finish(partials, dweight, dbias, None, None)
