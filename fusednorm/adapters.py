@@ -17,13 +17,14 @@ from torch.fx import Proxy
 from torch.nn.modules import batchnorm
 
 from fusednorm import compat, modules
+from fusednorm.graph import for_compilers  # noqa: F401 (it enters its rewrite in `ops.traced`)
 from fusednorm.graph.forward import TracedForward
 from fusednorm.graph.swap import Synchronising
 from fusednorm.ops import distributed
 from fusednorm.ops import traced as traced_norm
-from fusednorm.ops.cache import can_be_kept
+from fusednorm.ops.plans import can_be_kept
 from fusednorm.passing import Passing
-from fusednorm.recompute.dropping import recomputing
+from fusednorm.recompute.dropping import Recomputing
 
 Adapter = Callable[..., Any]
 _registered: dict[int, tuple[type, Adapter]] = {}  # by the class's id
@@ -197,7 +198,8 @@ class ConvertedForward:
                 return compat.fx_call(module, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
             return self._run(module, args, kwargs)
-        return recomputing(module.__dict__[compat.RECOMPUTES], self._run, module, args, kwargs)
+        with Recomputing(module.__dict__[compat.RECOMPUTES]):
+            return self._run(module, args, kwargs)
 
     def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.adapter is not None:

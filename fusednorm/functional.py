@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ActivationName, ChannelOperands, RowOperands
+from fusednorm.kernels.contracts import ActivationName, RowOperands
 from fusednorm.ops import checks
 from fusednorm.ops.calls import ChannelNormCall, RowNormCall
 from fusednorm.ops.channel_norm import channel_norm
@@ -20,28 +20,29 @@ def _hashable(shape: Sequence[int]) -> Sequence[int]:
 
 
 def _row_norm(
-    call: RowNormCall, given: RowOperands, dim: int | None, scale: Tensor | None, shift: Tensor | None
-) -> Tensor:
+    call: RowNormCall, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
+    dim: int | None, scale: Tensor | None, shift: Tensor | None,
+) -> Tensor:  # fmt: skip
     if dim is None and scale is None and shift is None:
-        return row_norm(call, given)
-    op, x, gate = call.op, given.x, given.gate
-    checks.tensors(op, **given._asdict(), scale=scale, shift=shift)
+        return row_norm(call, x, None, weight, bias, gate)
+    op, operands = call.op, RowOperands(x, None, weight, bias, gate)
+    checks.tensors(op, **operands._asdict(), scale=scale, shift=shift)
     if dim is not None:
         checks.is_integer(op, "dim", dim)
         (dim,) = checks.reduced_dims(op, (dim,), x.dim())
         if isinstance(call.normalized_shape, tuple) and len(call.normalized_shape) != 1:
             raise RuntimeError(f"{op}: with dim, normalized_shape must have one size, but got {call.normalized_shape}")
         x, gate, scale, shift = (moved_last(tensor, dim, x.dim()) for tensor in (x, gate, scale, shift))
-        keeps_its_place = given.x.is_contiguous() or not x.is_contiguous()
+        keeps_its_place = operands.x.is_contiguous() or not x.is_contiguous()
         order = (*range(dim), x.dim() - 1, *range(dim, x.dim() - 1)) if keeps_its_place else tuple(range(x.dim()))
-        call, given = call._replace(order=order), given._replace(x=x, gate=gate)
+        call, operands = call._replace(order=order), operands._replace(x=x, gate=gate)
     if scale is not None or shift is not None:
         rank = len(checks.trailing_shape(op, x, call.normalized_shape))
-        for name, tensor in ("weight", given.weight), ("bias", given.bias), ("scale", scale), ("shift", shift):
+        for name, tensor in ("weight", operands.weight), ("bias", operands.bias), ("scale", scale), ("shift", shift):
             if tensor is not None:
                 checks.parameter_shape(op, name, x, tensor.shape, rank, broadcasts=name in ("scale", "shift"))
-        call, given = modulated(call, given, scale, 1.0, shift)
-    y = row_norm(call, given)
+        call, operands = modulated(call, operands, scale, 1.0, shift)
+    y = row_norm(call, *operands)
     return y if dim is None else y.movedim(-1, dim)
 
 
@@ -77,7 +78,7 @@ def layer_norm(
         tensor([[0., 1.]])
     """
     call = RowNormCall("layer_norm", _hashable(normalized_shape), eps, out_dtype, 0.0, activation, negative_slope)
-    return _row_norm(call, RowOperands(input, weight=weight, bias=bias, gate=gate), dim, scale, shift)
+    return _row_norm(call, input, weight, bias, gate, dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -109,7 +110,7 @@ def rms_norm(
     call = RowNormCall(
         "rms_norm", _hashable(normalized_shape), eps, out_dtype, weight_offset, activation, negative_slope
     )
-    return _row_norm(call, RowOperands(input, weight=weight, gate=gate), dim, scale, shift)
+    return _row_norm(call, input, weight, None, gate, dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -135,7 +136,7 @@ def add_layer_norm(
     """
     checks.is_tensor("add_layer_norm", "residual", residual)
     call = RowNormCall("add_layer_norm", _hashable(normalized_shape), eps, out_dtype)
-    return row_norm(call, RowOperands(input, residual, weight, bias))
+    return row_norm(call, input, residual, weight, bias, None)
 
 
 @compat.fx_leaf
@@ -161,7 +162,7 @@ def add_rms_norm(
     """
     checks.is_tensor("add_rms_norm", "residual", residual)
     call = RowNormCall("add_rms_norm", _hashable(normalized_shape), eps, out_dtype, weight_offset)
-    return row_norm(call, RowOperands(input, residual, weight))
+    return row_norm(call, input, residual, weight, None, None)
 
 
 @compat.fx_leaf
@@ -194,7 +195,7 @@ def batch_norm(
                 [3.0000]])
     """
     call = ChannelNormCall("batch_norm", eps, training, momentum, 0, activation, negative_slope)
-    return channel_norm(call, ChannelOperands(input, residual, weight, bias, running_mean, running_var))
+    return channel_norm(call, input, residual, weight, bias, running_mean, running_var)
 
 
 @compat.fx_leaf
@@ -221,7 +222,7 @@ def group_norm(
     """
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
     call = ChannelNormCall("group_norm", eps, groups=num_groups, activation=activation, negative_slope=negative_slope)
-    return channel_norm(call, ChannelOperands(input, weight=weight, bias=bias))
+    return channel_norm(call, input, None, weight, bias)
 
 
 @compat.fx_leaf
@@ -251,7 +252,7 @@ def instance_norm(
         tensor([[[-0.5000,  1.0000]]])
     """
     call = ChannelNormCall("instance_norm", eps, use_input_stats, momentum, 0, activation, negative_slope)
-    return channel_norm(call, ChannelOperands(input, None, weight, bias, running_mean, running_var))
+    return channel_norm(call, input, None, weight, bias, running_mean, running_var)
 
 
 for _function in layer_norm, rms_norm, batch_norm, group_norm, instance_norm:

@@ -21,7 +21,7 @@ from fusednorm.ops.checks import FLOATS
 def _can_bypass(norm: nn.Module, x: Tensor) -> bool:
     """A subclass of the user's may do more than the class that it derives from."""
     is_ours = isinstance(norm, Fused) and type(norm).__module__ == Fused.__module__
-    return is_ours and not (compat.has_hooks(norm) or cast(Any, norm)._is_diverted(x))
+    return is_ours and not (compat.has_hooks(norm) or cast(Any, norm)._needs_torchs_forward(x))
 
 
 def _can_fuse(x: object, residual: object) -> bool:
@@ -73,9 +73,9 @@ class NormActivation(nn.Module):
                 return compat.fx_call(self, input, residual)
             if isinstance(input, Tensor) and _can_bypass(norm, input):
                 if residual is None:
-                    return norm._activated(input, Activation(self.activation, self.negative_slope))
+                    return norm._fused(input, Activation(self.activation, self.negative_slope))
                 if isinstance(norm, FusedBatchNorm) and _can_fuse(input, residual):
-                    return norm._activated(input, Activation(self.activation, self.negative_slope), residual)
+                    return norm._fused(input, Activation(self.activation, self.negative_slope), residual)
         y = self.norm(input)
         if residual is not None:
             y = y + residual
@@ -84,9 +84,9 @@ class NormActivation(nn.Module):
         return _scripted_activation(y, self.activation, self.negative_slope)
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}" + f", negative_slope={self.negative_slope}" * (
-            self.activation == "leaky_relu"
-        )
+        if self.activation == "leaky_relu":
+            return f"activation={self.activation!r}, negative_slope={self.negative_slope}"
+        return f"activation={self.activation!r}"
 
 
 class AddNorm(nn.Module):
@@ -108,6 +108,6 @@ class AddNorm(nn.Module):
             if compat.is_fx_leaf(self, input):
                 return compat.fx_call(self, input, residual)
             if isinstance(norm, (LayerNorm, RMSNorm)) and _can_fuse(input, residual) and _can_bypass(norm, input):
-                return norm._activated(input, NO_ACTIVATION, residual)
+                return norm._fused(input, NO_ACTIVATION, residual)
         total = input if residual is None else input + residual
         return self.norm(total), total

@@ -6,7 +6,7 @@ TorchScript skips each branch under `not is_scripting()`, so a scripted model ne
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,14 @@ from torch.nn import functional as F
 from torch.nn.modules import batchnorm, instancenorm, normalization
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands, RowOperands
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.activations import activate
 from fusednorm.ops.calls import ChannelNormCall, RowNormCall
 from fusednorm.ops.channel_norm import channel_norm
 from fusednorm.ops.row_norm import row_norm
 from fusednorm.passing import Passing
-from fusednorm.recompute.dropping import recomputing
+from fusednorm.recompute.dropping import Recomputing
 
 
 def is_stock(function: Any) -> bool:
@@ -37,18 +37,31 @@ def operator_of(kind: type) -> str:
     return kind.__name__.removeprefix("Sync").partition("Norm")[0].lower() + "_norm"
 
 
-def _run(module: Any, norm: Callable[[Any, Any], Any], call: Any, given: Any) -> Any:
+def _row_norm(
+    module: nn.Module, call: RowNormCall, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> Any:
     # A compiler's graph finds the mark by itself.
     if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
-        return norm(call, given)
-    return recomputing(module.__dict__[compat.RECOMPUTES], norm, call, given)
+        return row_norm(call, x, residual, weight, bias, None)
+    with Recomputing(module.__dict__[compat.RECOMPUTES]):
+        return row_norm(call, x, residual, weight, bias, None)
+
+
+def _channel_norm(
+    module: nn.Module, call: ChannelNormCall, x: Tensor, residual: Tensor | None, weight: Tensor | None,
+    bias: Tensor | None, *buffers: Tensor | None,
+) -> Tensor:  # fmt: skip
+    if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
+        return channel_norm(call, x, residual, weight, bias, *buffers)
+    with Recomputing(module.__dict__[compat.RECOMPUTES]):
+        return channel_norm(call, x, residual, weight, bias, *buffers)
 
 
 class Fused(nn.Module, metaclass=Passing):
     """What all these classes share."""
 
-    _original_class: Any
-    _torch_class: Any  # the same, but that an adapted subclass has an original of its own
+    _original_class: Any  # The class that `revert` gives back. An adapted subclass has its own.
+    _torch_class: Any  # The torch.nn class that this one derives from.
     _stock: Any  # the norm's name; and torch's own forward and two functions, or None for one that was replaced
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -62,7 +75,7 @@ class Fused(nn.Module, metaclass=Passing):
     def _get_name(self) -> str:
         return f"Fused{type(self).__name__}"
 
-    def _is_diverted(self, input: Any) -> bool:
+    def _needs_torchs_forward(self, input: Any) -> bool:
         """Whether fx is tracing, or the user has put something in the way of torch's own module."""
         if isinstance(input, Proxy) or self._is_patched():
             return True
@@ -76,12 +89,12 @@ class Fused(nn.Module, metaclass=Passing):
         is_function_stock = getattr(F, name) is function and getattr(torch, name) is operator
         return self._torch_class.forward is not forward or not is_function_stock
 
-    def _diverted(self: Any, input: Any) -> Any:
+    def _by_torch(self: Any, input: Any) -> Any:
         if compat.is_fx_leaf(self, input):
             return compat.fx_call(self, input)
-        if self._is_diverted(None) and not self._has_options():  # which torch's forward would ignore
+        if self._needs_torchs_forward(None) and not self._has_options():  # which torch's forward would ignore
             return self._torch_class.forward(self, input)
-        return self._activated(input, NO_ACTIVATION)
+        return self._fused(input, NO_ACTIVATION)
 
 
 class _RowNorm(Fused):
@@ -135,14 +148,14 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
+            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
         y = F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
-    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
+    def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
         op = "layer_norm" if residual is None else "add_layer_norm"
         call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, 0.0, *activation)
-        return _run(self, row_norm, call, RowOperands(x, residual, self.weight, self.bias))
+        return _row_norm(self, call, x, residual, self.weight, self.bias)
 
 
 class RMSNorm(_RowNorm, normalization.RMSNorm):
@@ -179,7 +192,7 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
+            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
         weight = self.weight
         if weight is not None:  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
             if self.weight_offset != 0.0:
@@ -187,10 +200,10 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
         y = F.rms_norm(input, self.normalized_shape, weight, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
-    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
+    def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
         op = "rms_norm" if residual is None else "add_rms_norm"
         call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, self.weight_offset, *activation)
-        return _run(self, row_norm, call, RowOperands(x, residual, self.weight))
+        return _row_norm(self, call, x, residual, self.weight, None)
 
 
 class LayerNormWithOptions(LayerNorm):
@@ -223,14 +236,14 @@ class GroupNorm(Fused, normalization.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
+            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
         return self._torch_forward(input)
 
-    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
+    def _fused(self, x: Tensor, activation: Activation) -> Tensor:
         call = ChannelNormCall(
             "group_norm", self.eps, True, 0.0, self.num_groups, *activation, None, self._contiguous_on_cuda
         )
-        return _run(self, channel_norm, call, ChannelOperands(x, None, self.weight, self.bias))
+        return _channel_norm(self, call, x, None, self.weight, self.bias)
 
 
 class FusedInstanceNorm(Fused, compat.InstanceNormBase):
@@ -243,27 +256,22 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
-            if self._is_diverted(input):
-                return self._diverted(input)
+            if self._needs_torchs_forward(input):
+                return self._by_torch(input)
         return self._torch_forward(input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if not self._is_diverted(None):
+            if not self._needs_torchs_forward(None):
                 return self._normalized(input, NO_ACTIVATION)
         return self._torch_norm(input)
 
     def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
         from_input = self.training or not self.track_running_stats
         call = ChannelNormCall("instance_norm", self.eps, from_input, self.momentum or 0.0, 0, *activation)
-        return _run(
-            self,
-            channel_norm,
-            call,
-            ChannelOperands(x, None, self.weight, self.bias, self.running_mean, self.running_var),
-        )
+        return _channel_norm(self, call, x, None, self.weight, self.bias, self.running_mean, self.running_var)
 
-    def _activated(self, x: Tensor, activation: Activation) -> Tensor:
+    def _fused(self, x: Tensor, activation: Activation) -> Tensor:
         is_usual = x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features
         return self._normalized(x, activation) if is_usual else activate(self._torch_forward(x), activation)
 
@@ -314,9 +322,7 @@ def run_batch_norm(
         momentum = 0.0
     training = training or (mean is None and var is None)
     call = ChannelNormCall("batch_norm", module.eps, training, momentum, 0, *activation, ranks)
-    return _run(
-        module, channel_norm, call, ChannelOperands(x, residual, module.weight, module.bias, mean, var, counter)
-    )
+    return _channel_norm(module, call, x, residual, module.weight, module.bias, mean, var, counter)
 
 
 class FusedBatchNorm(Fused, compat.BatchNormBase):
@@ -326,10 +332,10 @@ class FusedBatchNorm(Fused, compat.BatchNormBase):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            return self._diverted(input) if self._is_diverted(input) else self._activated(input, NO_ACTIVATION)
+            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
         return self._torch_forward(input)
 
-    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
+    def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
         return run_batch_norm(self, x, activation, residual)
 
@@ -373,6 +379,8 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         >>> model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(torch.nn.Sequential(torch.nn.BatchNorm2d(3)))
     """
 
+    if TYPE_CHECKING:  # `conversion/` sets it, since that needs these classes itself
+        _synchronise: ClassVar[Callable[[nn.Module, Any], nn.Module]]
     _local_forward = compat.renamed(compat.BatchNormBase.forward, "_local_forward")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -404,10 +412,10 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
 
-    def _is_diverted(self, input: Any) -> bool:
+    def _needs_torchs_forward(self, input: Any) -> bool:
         """torch's forward would make other collectives than the other ranks do."""
         is_shared = self.training and distributed.ranks_to_sync(self.process_group) is not None
-        return isinstance(input, Proxy) or (not is_shared and super()._is_diverted(input))
+        return isinstance(input, Proxy) or (not is_shared and super()._needs_torchs_forward(input))
 
     def __prepare_scriptable__(self) -> "SyncBatchNorm":
         if self.training:
@@ -419,7 +427,7 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
             raise RuntimeError("a scripted SyncBatchNorm cannot synchronise, so it cannot train")
         return self._local_forward(input)
 
-    def _activated(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
+    def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
         ranks = distributed.ranks_to_sync(self.process_group) if self.training else None
         return run_batch_norm(self, x, activation, residual, ranks)
@@ -431,9 +439,7 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         A subclass that only adds child modules, such as timm's BatchNormAct2d, is converted and synchronised in place.
         Any other with its own `forward` is left alone with a warning: replacing it would drop what it adds.
         """
-        from fusednorm.conversion.synchronising import synchronise  # which itself needs these classes
-
-        return synchronise(module, process_group)
+        return cls._synchronise(module, process_group)
 
 
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 from fusednorm import compat
 from fusednorm.ops import checks
 from fusednorm.ops.calls import MomentsCall
-from fusednorm.ops.define import wants_grad
-from fusednorm.ops.moments import Operands, moments
+from fusednorm.ops.moments import moments
+from fusednorm.ops.plans import wants_grad
 
 Dims = int | Sequence[int] | None
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -40,7 +40,7 @@ def _spread_and_mean(
     listed = () if dim is None else tuple(dim) if isinstance(dim, tuple | list) else (dim,)
     for entry in listed:
         checks.is_integer(op, "each dim", entry)
-    return moments(MomentsCall(op, listed, _correction(op, unbiased, correction), keepdim), Operands(x))
+    return moments(MomentsCall(op, listed, _correction(op, unbiased, correction), keepdim), x)
 
 
 def _into(op: str, out: Tensor | None, result: Tensor) -> Tensor:

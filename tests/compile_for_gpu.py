@@ -22,7 +22,7 @@ from fusednorm.kernels.layout import norm_view
 from fusednorm.kernels.triton import cards
 from fusednorm.kernels.triton.launch import Build, direct_devices
 from fusednorm.ops import dispatch
-from fusednorm.ops.cache import forget_plans
+from fusednorm.ops.plans import forget_plans
 from helpers import ARRANGEMENTS, BF16, F16, F32, F64, as_tuple, channels_last
 
 REGISTERS = 72

@@ -21,7 +21,7 @@ from hypothesis import HealthCheck, settings
 import fusednorm
 import helpers
 import interpreter
-from fusednorm.ops.cache import forget_plans
+from fusednorm.ops.plans import forget_plans
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

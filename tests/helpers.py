@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusednorm import kernels
-from fusednorm.ops.cache import forget_plans
+from fusednorm.ops.plans import forget_plans
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 DTYPES = [F32, BF16, F16, F64]

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 
 import fusednorm
 from fusednorm import compat
-from fusednorm.ops.cache import forget_plans
 from fusednorm.ops.dispatch import logger
+from fusednorm.ops.plans import forget_plans
 from fusednorm.tables import Page
 
 from .settings import Settings

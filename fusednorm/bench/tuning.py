@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusednorm.measuring import describe
-from fusednorm.ops.cache import forget_plans
+from fusednorm.ops.plans import forget_plans
 from fusednorm.tables import Page
 from fusednorm.train.records import write_json
 from fusednorm.train.settings import UsageError

@@ -40,9 +40,6 @@ SHORT_REDUCTION = {"cpu": 32, "triton": 128}
 SHORT_GROUP = 512  # on a CPU
 
 SATURATED = 100.0  # past this, the slope of every activation is constant
-# These are fields of the records below.
-LIKE_THE_INPUT = {"x", "residual", "gate", "y", "total", "dy", "dtotal", "dx", "dresidual", "dgate"}
-SIZED_BY_THE_INPUT = LIKE_THE_INPUT | {"stats"}
 # These are odd, and have bits that look random: 2**32 over the golden ratio squared, and a prime.
 CHECKSUM_STEP, CHECKSUM_MIXER = 0x61C88647, 0x27D4EB2F
 

@@ -160,8 +160,11 @@ def plain_rows(rows: int, width: int) -> RowView:
 
 
 def order_of(tensor: Tensor) -> tuple[int, ...]:
-    """Its dimensions, outermost first. Those of size 1 count too, since they decide the layout of later results."""
-    shape, strides = tensor.shape, tensor.stride()
+    return order_in_memory(tensor.shape, tensor.stride())
+
+
+def order_in_memory(shape: Sequence[int], strides: Strides) -> tuple[int, ...]:
+    """The dimensions, outermost first. Those of size 1 count too, since they decide the layout of later results."""
     return tuple(sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1)))
 
 

@@ -4,6 +4,7 @@ InstanceNorm is GroupNorm with one channel in each group, or BatchNorm if it use
 """
 
 import math
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from fusednorm import compat
 from fusednorm.kernels.contracts import Activation, ChannelOperands
 from fusednorm.kernels.layout import has_strides, strides_in_order
 from fusednorm.ops import (
+    channel_autograd,
     channels,
     checks,
     dispatch,
@@ -25,15 +27,14 @@ from fusednorm.ops import (
     traced,
 )
 from fusednorm.ops.activations import activate
-from fusednorm.ops.cache import Run, planned
 from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.channels import ChannelSpec
-from fusednorm.ops.define import wants_grad
 from fusednorm.ops.dispatch import Path
+from fusednorm.ops.plans import Plan, Plans, layout_key, wants_grad
 
 
-def _check(call: ChannelNormCall, given: ChannelOperands) -> None:
-    op, x, batches = call.op, given.x, given.batches
+def _check(call: ChannelNormCall, operands: ChannelOperands) -> None:
+    op, x, batches = call.op, operands.x, operands.batches
     if op == "group_norm":
         checks.groups(x, call.groups)
     elif op == "instance_norm" and call.from_input and math.prod(x.shape[2:]) == 1:
@@ -47,15 +48,15 @@ def _check(call: ChannelNormCall, given: ChannelOperands) -> None:
         raise RuntimeError(
             f"{op}: num_batches_tracked must be one number on {x.device}, but has {batches.numel()} on {batches.device}"
         )
-    channels.check_forward(op, given)
-    checks.running_statistics(op, given.running_mean, given.running_var, call.from_input)
+    channels.check_forward(operands, call)
+    checks.running_statistics(op, operands.running_mean, operands.running_var, call.from_input)
 
 
-def _spec(call: ChannelNormCall, given: ChannelOperands, activation: Activation, backend: str) -> ChannelSpec:
-    x, eps = given.x, checks.epsilon(call.op, call.eps)
-    is_cumulative = call.momentum is None and given.batches is not None
+def _spec(call: ChannelNormCall, operands: ChannelOperands, activation: Activation, backend: str) -> ChannelSpec:
+    x, eps = operands.x, checks.epsilon(call.op, call.eps)
+    is_cumulative = call.momentum is None and operands.batches is not None
     momentum = 0.0 if is_cumulative else checks.number(call.op, "momentum", call.momentum)
-    _check(call, given)
+    _check(call, operands)
     dtype = native.autocast_dtype(x, x.dtype) if call.op == "group_norm" else call.out_dtype or x.dtype
     return ChannelSpec(
         op=call.op,
@@ -63,66 +64,82 @@ def _spec(call: ChannelNormCall, given: ChannelOperands, activation: Activation,
         eps=eps,
         activation=activation.name,
         negative_slope=activation.negative_slope,
-        out_dtype=dtype if given.residual is None else torch.promote_types(dtype, given.residual.dtype),
+        out_dtype=dtype if operands.residual is None else torch.promote_types(dtype, operands.residual.dtype),
         backend=backend,
-        order=call.order or layouts.of_channel_norm(call, given),
+        order=call.order or layouts.of_channel_norm(call, operands),
         frozen=not call.from_input,
         momentum=momentum,
         ranks=call.ranks,
     )
 
 
-def _update_running(spec: ChannelSpec, given: ChannelOperands, found: reference.Moments) -> None:
-    if spec.frozen or given.running_mean is None or given.running_var is None or (spec.groups and not given.x.numel()):
+def _update_running(spec: ChannelSpec, operands: ChannelOperands, found: reference.Moments) -> None:
+    if (
+        spec.frozen
+        or operands.running_mean is None
+        or operands.running_var is None
+        or (spec.groups and not operands.x.numel())
+    ):
         return
     if spec.groups:  # InstanceNorm's move towards the average over the batch
-        means, variances = (values.reshape(given.x.shape[:2]).mean(0) for values in (found.mean, found.variance))
-        found = reference.Moments(means, variances, math.prod(given.x.shape[2:]))
-    reference.update_running(found, given.running_mean, given.running_var, spec.momentum, given.batches)
+        means, variances = (values.reshape(operands.x.shape[:2]).mean(0) for values in (found.mean, found.variance))
+        found = reference.Moments(means, variances, math.prod(operands.x.shape[2:]))
+    reference.update_running(found, operands.running_mean, operands.running_var, spec.momentum, operands.batches)
 
 
-def _in_plain_torch(spec: ChannelSpec, given: ChannelOperands) -> Tensor:
-    frozen: Any = (given.running_mean, given.running_var) if spec.frozen else None
-    xhat, _, found, drift = reference.standardize_channels(given.x, spec.groups, spec.eps, frozen)
-    z = reference.channel_affine(xhat, given.weight, given.bias, given.residual)
-    if given.weight is not None and not spec.frozen:  # it is too small to change z, but not the weight's gradient
-        z = z - drift * reference.by_channel(given.weight, xhat)
-    _update_running(spec, given, found)
+def _by_torch(call: ChannelNormCall, activation: Activation, *operands: Any) -> Tensor:
+    return native.channel_norm(call, activation, ChannelOperands(*operands))
+
+
+def _in_plain_torch(spec: ChannelSpec, *values: Any) -> Tensor:
+    operands = ChannelOperands(*values)
+    frozen: Any = (operands.running_mean, operands.running_var) if spec.frozen else None
+    xhat, _, found, drift = reference.standardize_channels(operands.x, spec.groups, spec.eps, frozen)
+    z = reference.channel_affine(xhat, operands.weight, operands.bias, operands.residual)
+    if operands.weight is not None and not spec.frozen:  # it is too small to change z, but not the weight's gradient
+        z = z - drift * reference.by_channel(operands.weight, xhat)
+    _update_running(spec, operands, found)
     return activate(z, spec.applied).to(spec.out_dtype)
 
 
-def _updating_afterwards(norm: Run, spec: ChannelSpec, given: ChannelOperands) -> Tensor:
+def _updating_afterwards(norm: Plan, spec: ChannelSpec, *operands: Any) -> Tensor:
     """A custom op with a derivative may not write to its operands, so torch's operators update the buffers."""
-    y, stats = norm(ChannelOperands(given.x, given.residual, given.weight, given.bias))
-    _update_running(spec, given, channels.moments_in(stats))
+    y, stats = norm(*operands[:4], None, None, None)
+    _update_running(spec, ChannelOperands(*operands), channels.moments_in(stats))
     return y
 
 
-def _kernels_can_update(given: ChannelOperands) -> bool:
-    in_place = all(buffer is not None and buffer.is_contiguous() for buffer in (given.running_mean, given.running_var))
-    count = given.batches
+def _kernels_can_update(operands: ChannelOperands) -> bool:
+    in_place = all(
+        buffer is not None and buffer.is_contiguous() for buffer in (operands.running_mean, operands.running_var)
+    )
+    count = operands.batches
     return in_place and (
-        count is None or (count.dtype, count.device, count.numel()) == (torch.int64, given.x.device, 1)
+        count is None or (count.dtype, count.device, count.numel()) == (torch.int64, operands.x.device, 1)
     )
 
 
-def _counting(call: ChannelNormCall, run: Run, given: ChannelOperands) -> Tensor:
-    """The count goes up once the call is known to be valid. `run` sees it only if it sets the rate."""
-    if given.batches is not None:
-        given.batches.add_(1)
-    return run(given if call.momentum is None else given._replace(batches=None))
+def _counting(
+    call: ChannelNormCall, plan: Plan, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    running_mean: Tensor | None, running_var: Tensor | None, batches: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """The count goes up once the call is known to be valid. The plan sees it only if it sets the rate."""
+    if batches is not None:
+        batches.add_(1)
+    return plan(x, residual, weight, bias, running_mean, running_var, batches if call.momentum is None else None)
 
 
-def _of_a_copy(call: ChannelNormCall, order: layouts.Order, given: ChannelOperands) -> Tensor:
+def _of_a_copy(call: ChannelNormCall, order: layouts.Order, x: Tensor, *others: Any) -> Tensor:
     """One copy in the result's layout serves both passes."""
-    x = given.x
     copy = x.new_empty_strided(x.shape, strides_in_order(x.shape, order)).copy_(x) if order else x.clone()
-    return channel_norm(call._replace(order=order), given._replace(x=copy))
+    return channel_norm(call._replace(order=order), copy, *others)
 
 
-def _with_flat_parameters(call: ChannelNormCall, given: ChannelOperands) -> Tensor:
-    weight, bias = (p.flatten() if _is_misshapen(p, given.x) else p for p in (given.weight, given.bias))  # type: ignore[union-attr]
-    return channel_norm(call, given._replace(weight=weight, bias=bias))
+def _with_flat_parameters(
+    call: ChannelNormCall, x: Tensor, residual: Any, weight: Any, bias: Any, *buffers: Any
+) -> Any:
+    weight, bias = (parameter.flatten() if _is_misshapen(parameter, x) else parameter for parameter in (weight, bias))
+    return channel_norm(call, x, residual, weight, bias, *buffers)
 
 
 def _is_misshapen(parameter: Tensor | None, x: Tensor) -> bool:
@@ -130,47 +147,74 @@ def _is_misshapen(parameter: Tensor | None, x: Tensor) -> bool:
     return parameter is not None and parameter.dim() != 1 and parameter.numel() == x.shape[1]
 
 
-def _plan(call: ChannelNormCall, given: ChannelOperands) -> Run:
-    op, x, is_shared = call.op, given.x, call.ranks is not None
+def _plan(call: ChannelNormCall, operands: ChannelOperands) -> Plan:
+    op, x, is_shared = call.op, operands.x, call.ranks is not None
     activation = checks.activation(op, call.activation, call.negative_slope)
-    path, backend, _ = dispatch.route(op, given, collective=is_shared, pointwise=not call.from_input)
+    path, backend, _ = dispatch.route(op, operands, collective=is_shared, pointwise=not call.from_input)
     if path is Path.TORCH and (not is_shared or x.is_meta):
-        return partial(_counting, call, partial(native.channel_norm, call, activation))
+        return partial(_counting, call, partial(_by_torch, call, activation))
     if x.dim() < 2:
         error = IndexError if op == "batch_norm" and call.from_input else RuntimeError
         raise error(f"{op}: input must have at least 2 dimensions, but got {x.dim()}")
-    if op == "batch_norm" and (_is_misshapen(given.weight, x) or _is_misshapen(given.bias, x)):
+    if op == "batch_norm" and (_is_misshapen(operands.weight, x) or _is_misshapen(operands.bias, x)):
         return partial(_with_flat_parameters, call)
-    spec = _spec(call, given, activation, backend)
+    spec = _spec(call, operands, activation, backend)
     strides = strides_in_order(x.shape, spec.order) if spec.order else torch.empty_like(x, device="meta").stride()
     if not has_strides(x, strides) and compat.surely(x.numel() > 0) and not compat.transforms_active():
-        if not (dispatch.runs_now(path, x) and spec.order and wants_grad(*given)) or op == "instance_norm":
+        if not (dispatch.runs_now(path, x) and spec.order and wants_grad(*operands)) or op == "instance_norm":
             return partial(_of_a_copy, call, spec.order)
         spec = spec._replace(copies_input=True)
-    return _plan_without_a_copy(call, given, path, spec)
+    return _plan_without_a_copy(call, operands, path, spec)
 
 
-def _plan_without_a_copy(call: ChannelNormCall, given: ChannelOperands, path: Path, spec: ChannelSpec) -> Run:
+def _plan_without_a_copy(call: ChannelNormCall, operands: ChannelOperands, path: Path, spec: ChannelSpec) -> Plan:
     if call.ranks is None and path in (Path.INLINED, Path.REFERENCE):
         return partial(_counting, call, partial(_in_plain_torch, spec))
-    updates = call.from_input and given.running_mean is not None
-    if not updates and small_planes.need_no_statistics(given.x, spec):
-        return channels.OPERATION.plan(path, given, spec._replace(keeps_stats=False))
-    if dispatch.runs_now(path, given.x) and not spec.copies_input and small_planes.suit_rows(given, spec):
-        return small_planes.plan(path, given, spec)
+    updates = call.from_input and operands.running_mean is not None
+    if not updates and small_planes.need_no_statistics(operands.x, spec):
+        return channel_autograd.plan(path, operands, spec._replace(keeps_stats=False))
+    if dispatch.runs_now(path, operands.x) and not spec.copies_input and small_planes.suit_rows(operands, spec):
+        return small_planes.plan(path, operands, spec)
     # A compiler can only rebuild the result if the statistics are an op of their own, as they are between ranks.
-    in_two_ops = call.ranks is not None or (path is Path.CUSTOM_OP and synchronised.is_rebuilt(given))
-    plan = synchronised.plan if in_two_ops else channels.OPERATION.plan
-    if updates and (path is not Path.KERNELS or spec.groups or not _kernels_can_update(given)):
+    in_two_ops = call.ranks is not None or (
+        path is Path.CUSTOM_OP and synchronised.is_rebuilt(operands.x, operands.residual)
+    )
+    plan = synchronised.plan if in_two_ops else channel_autograd.plan
+    if updates and (path is not Path.KERNELS or spec.groups or not _kernels_can_update(operands)):
         with_statistics = synchronised.plan_with_statistics if in_two_ops else channels.FORWARD.plan
-        norm = with_statistics(Path.CUSTOM_OP if path is Path.KERNELS else path, given, spec)
+        norm = with_statistics(Path.CUSTOM_OP if path is Path.KERNELS else path, operands, spec)
         return partial(_counting, call, partial(_updating_afterwards, norm, spec))
-    if given.batches is None:
-        return plan(path, given, spec)
-    if updates and call.momentum is not None and given.x.numel():
-        return plan(path, given, spec._replace(counts=True))
+    if operands.batches is None:
+        return plan(path, operands, spec)
+    if updates and call.momentum is not None and operands.x.numel():
+        return plan(path, operands, spec._replace(counts=True))
     # Every thread reads the count of a cumulative average, so it must go up beforehand.
-    return partial(_counting, call, plan(path, given if call.momentum is None else given._replace(batches=None), spec))
+    return partial(
+        _counting, call, plan(path, operands if call.momentum is None else operands._replace(batches=None), spec)
+    )
 
 
-channel_norm = traced.FUNCTIONS[ChannelNormCall] = planned(_plan, channel_dim=1, is_a_node=True)
+def _key(call: ChannelNormCall, x: Tensor, residual: Tensor | None, *others: Any) -> Hashable:
+    shape = x.shape
+    size_class = layouts.batch_class(shape[0]) if call.op == "batch_norm" else small_planes.size_class(shape)
+    is_alike = residual is None or residual.shape == shape
+    return dispatch.requested_backend(), layout_key(x, shape), shape[1], x.numel() == shape[1], size_class, is_alike
+
+
+_plans = Plans(_plan, _key, ChannelOperands, is_a_norm=True)
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+
+def channel_norm(
+    call: ChannelNormCall, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    running_mean: Tensor | None = None, running_var: Tensor | None = None, batches: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Returns y, and updates the buffers."""
+    if _is_dynamo_compiling():
+        operands = ChannelOperands(x, residual, weight, bias, running_mean, running_var, batches)
+        return traced.under_dynamo(_plan, call, operands)
+    plan = _plans.find(call, x, residual, weight, bias, running_mean, running_var, batches)
+    return plan(x, residual, weight, bias, running_mean, running_var, batches)
+
+
+traced.FUNCTIONS[ChannelNormCall] = channel_norm

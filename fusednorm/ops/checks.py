@@ -44,7 +44,9 @@ def extent(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():  # as an empty one is
         return tensor.nbytes
-    return (1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))) * tensor.itemsize
+    strides = tensor.stride()
+    last_element = sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return (last_element + 1) * tensor.itemsize
 
 
 def memory(given: Any) -> None:

@@ -63,11 +63,13 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def on_local_rows(norm: Callable[[RowOperands], Any], rank: int, given: Any) -> Any:
+def on_local_rows(
+    norm: Callable[..., Any], rank: int, x: Any, residual: Any, weight: Any, bias: Any, gate: None
+) -> Any:
     """Runs a row norm over the last `rank` dimensions. Shards of the others stay where they are."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    x, mesh = given.x, given.x.device_mesh
+    mesh = x.device_mesh
     keeps = [hasattr(placement, "dim") and placement.dim % x.dim() < x.dim() - rank for placement in x.placements]
     placements = [placement if keep else Replicate() for placement, keep in zip(x.placements, keeps, strict=True)]
     # A rank sees only its own rows, so its parameter gradients are partial sums.
@@ -83,13 +85,13 @@ def on_local_rows(norm: Callable[[RowOperands], Any], rank: int, given: Any) -> 
     whole = [Replicate()] * mesh.ndim
     shards = RowOperands(
         x=local(x, placements, placements),
-        residual=local(given.residual, placements, placements),
-        weight=local(given.weight, whole, partial),
-        bias=local(given.bias, whole, partial),
+        residual=local(residual, placements, placements),
+        weight=local(weight, whole, partial),
+        bias=local(bias, whole, partial),
     )
     stride = torch.empty(x.shape, device="meta").stride()
 
     def spread(shard: Tensor) -> Tensor:
         return DTensor.from_local(shard, mesh, placements, shape=x.shape, stride=stride)
 
-    return spread(norm(shards)) if given.residual is None else tuple(map(spread, norm(shards)))
+    return spread(norm(*shards)) if residual is None else tuple(map(spread, norm(*shards)))

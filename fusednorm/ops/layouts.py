@@ -43,3 +43,8 @@ def of_channel_norm(call: ChannelNormCall, given: ChannelOperands) -> Order:
     if call.op == "batch_norm" and x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous():
         return _channels_last(x)
     return _suggested(x)
+
+
+def batch_class(samples: int) -> tuple[bool, bool]:
+    """cuDNN's BatchNorm takes only so many samples, in eval and in training."""
+    return samples > 65535, samples > 880801

@@ -10,7 +10,8 @@ from torch import Tensor
 from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK, ChannelBackwardOperands
 from fusednorm.ops import distributed, reference
 from fusednorm.ops.activations import activate
-from fusednorm.ops.channels import ChannelSpec, moments_in, saved_for_the_residual
+from fusednorm.ops.channel_autograd import saved_for_the_residual
+from fusednorm.ops.channels import ChannelSpec, moments_in
 
 
 def _batch_dims(x: Tensor) -> tuple[int, ...]:

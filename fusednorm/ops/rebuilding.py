@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +26,8 @@ class Rebuilder(NamedTuple):
 
 
 class _Recording(threading.local):
-    # Each norm's autograd Function calls `observer(node, rebuilder, operands, y)` at the end of its forward.
-    observer: Callable[[Any, Rebuilder, Any, Tensor], None] | None = None
+    # Each norm's autograd Function calls `observer(node, rebuilder, inputs, weight, bias, y)` after its launch.
+    observer: Callable[..., None] | None = None
 
 
 recording = _Recording()

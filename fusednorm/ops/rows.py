@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusednorm import kernels
+from fusednorm import compat, kernels
 from fusednorm.kernels.contracts import (
     Activation,
     ColumnNorm,
@@ -18,8 +18,10 @@ from fusednorm.kernels.contracts import (
     RowOperands,
     RowResults,
 )
+from fusednorm.kernels.launches import SIZES_KEPT
 from fusednorm.kernels.layout import (
     ChannelView,
+    RowView,
     Strides,
     accumulator,
     has_whole_rows,
@@ -27,12 +29,9 @@ from fusednorm.kernels.layout import (
     row_view,
     strides_in_order,
 )
-from fusednorm.ops import checks, dispatch, reference
-from fusednorm.ops.cache import Run, planned, wrapped
-from fusednorm.ops.define import Binding, Launch, Operation, Pass, Saving, gradient_dtypes, only_wanted
-from fusednorm.ops.dispatch import Path
-from fusednorm.ops.rebuilding import Rebuilder
-from fusednorm.ops.second_order import Backward, differentiable
+from fusednorm.ops import checks, reference
+from fusednorm.ops.custom_ops import CustomOp
+from fusednorm.ops.launching import are_contiguous, contiguous, examples_of, laid_out, launch_scope, refuse
 
 
 class RowSpec(NamedTuple):
@@ -74,29 +73,8 @@ def _new_like_input(x: Tensor, spec: RowSpec, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(x.shape, strides_in_order(x.shape, spec.order), dtype=dtype)
 
 
-def _stats_shape(x: Tensor, spec: RowSpec) -> tuple[int, int]:
-    return math.prod(x.shape[: -spec.rank]), 3 if spec.center else 1
-
-
-def _norm(
-    spec: RowSpec, x: Tensor, gate: Tensor | None, dy: Tensor | None
-) -> tuple[RowNorm | ColumnNorm, Any, dict[str, Strides]]:
-    """How the kernels will walk the tensors, and the strides that each must then have."""
-    shape, rank = x.shape, spec.rank
-    dense = strides_in_order(shape, spec.order)
-    strides = dict.fromkeys(("x", "residual", "gate", "dy", "dtotal"), dense)
-    largest_rstd = 1 / spec.floor if spec.floor else math.inf
-    if not has_whole_rows(shape, dense, rank):
-        view = ChannelView(x.numel() // (shape[-1] * dense[-1]), shape[-1], dense[-1], 1)
-        return ColumnNorm(spec.center, spec.eps, spec.weight_offset, largest_rstd), view, strides
-    given = {"x": x, "gate": gate, "dy": dy}
-    own = {name: t.stride() for name, t in given.items() if t is not None and has_whole_rows(shape, t.stride(), rank)}
-    varying = varying_dims(len(shape), spec.parameter_shape, rank)
-    for tried in strides | own, strides:
-        if rows := row_view(shape, rank, varying, [dense, tried["x"], tried["gate"], tried["dy"]]):
-            activation = Activation(spec.activation, spec.negative_slope)
-            return RowNorm(spec.center, spec.eps, spec.weight_offset, activation, largest_rstd), rows, tried
-    raise RuntimeError(f"{spec.op}: parameters of shape {list(spec.parameter_shape)} do not suit the input's layout")
+def _stats_shape(shape: Sequence[int], spec: RowSpec) -> tuple[int, int]:
+    return math.prod(shape[: -spec.rank]), 3 if spec.center else 1
 
 
 def _check_parameters(op: str, x: Tensor, spec: RowSpec, **parameters: Tensor | None) -> None:
@@ -105,53 +83,39 @@ def _check_parameters(op: str, x: Tensor, spec: RowSpec, **parameters: Tensor | 
     checks.operands(op, x, spec.parameter_shape, **parameters)
 
 
-def _allocate_forward(given: RowOperands, spec: RowSpec) -> RowResults:
-    x, residual, weight, bias, gate = given
+def _check_forward(operands: RowOperands, spec: RowSpec) -> None:
+    x, residual, weight, bias, gate = operands
     _check_parameters(spec.op, x, spec, weight=weight, bias=bias)
     checks.operands(spec.op, x, x.shape, residual=residual, gate=gate)
+
+
+def _allocate_forward(operands: RowOperands, spec: RowSpec) -> RowResults:
+    _check_forward(operands, spec)
+    x, residual = operands.x, operands.residual
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     return RowResults(
         y=_new_like_input(x, spec, spec.out_dtype),
         total=None if residual is None else _new_like_input(x, spec, dtype),
-        stats=x.new_empty(_stats_shape(x, spec), dtype=accumulator(dtype)),
+        stats=x.new_empty(_stats_shape(x.shape, spec), dtype=accumulator(dtype)),
     )
 
 
-def _binding(direction: str, given: Any, results: Any, spec: RowSpec, dy: Tensor | None) -> Binding:
-    (norm, view, strides), backend = _norm(spec, given.x, given.gate, dy), kernels.load(spec.backend)
-    if isinstance(norm, ColumnNorm):
-        return Binding(partial(getattr(backend, f"columns_{direction}")(norm, given, results), view), strides)
-    launch = getattr(backend, f"rows_{direction}")(norm, given, results)
-
-    def resize(shape: tuple[int, ...], strides: Strides, *examples: Any) -> tuple[Launch, tuple[int, int]] | None:
-        if shape[-spec.rank :] != spec.parameter_shape or not (rows := math.prod(shape[: -spec.rank])):
-            return None
-        return partial(launch, plain_rows(rows, view.width)), (rows, 3 if spec.center else 1)
-
-    is_plain = view.is_plain and len(spec.parameter_shape) == spec.rank and spec.order == tuple(sorted(spec.order))
-    return Binding(partial(launch, view), strides, resize if is_plain else None)
-
-
-def _bind_forward(given: RowOperands, results: RowResults, spec: RowSpec) -> Binding:
-    return _binding("forward", given, results, spec, None)
-
-
-def _check_backward(given: RowBackwardOperands, spec: RowSpec) -> None:
-    x, weight, bias, gate, stats, dy, dtotal = given
+def check_backward(operands: RowBackwardOperands, spec: RowSpec) -> None:
+    x, weight, bias, gate, stats, dy, dtotal = operands
     op = f"{spec.op}_backward"
-    checks.saved(op, x, dy.shape, stats, _stats_shape(dy, spec))
+    checks.saved(op, x, dy.shape, stats, _stats_shape(dy.shape, spec))
     _check_parameters(op, x, spec, weight=weight, bias=bias)
     checks.operands(op, x, x.shape, gate=gate, dy=dy, dtotal=dtotal)
 
 
-def _allocate_backward(given: RowBackwardOperands, spec: RowSpec, wanted: Wanted) -> RowGradients:
-    _check_backward(given, spec)
+def _allocate_backward(operands: RowBackwardOperands, spec: RowSpec, wanted: Wanted) -> RowGradients:
+    check_backward(operands, spec)
 
     def like_input(dtype: torch.dtype | None) -> Tensor | None:
-        return None if dtype is None else _new_like_input(given.x, spec, dtype)
+        return None if dtype is None else _new_like_input(operands.x, spec, dtype)
 
     def like_parameters(dtype: torch.dtype | None) -> Tensor | None:
-        return None if dtype is None else given.x.new_empty(spec.parameter_shape, dtype=dtype)
+        return None if dtype is None else operands.x.new_empty(spec.parameter_shape, dtype=dtype)
 
     return RowGradients(
         dx=like_input(wanted.dx_dtype),
@@ -162,129 +126,142 @@ def _allocate_backward(given: RowBackwardOperands, spec: RowSpec, wanted: Wanted
     )
 
 
-def _bind_backward(given: RowBackwardOperands, gradients: RowGradients, spec: RowSpec, wanted: Wanted) -> Binding:
-    return _binding("backward", given, gradients, spec, given.dy)
+class Geometry(NamedTuple):
+    """How the kernels walk tensors of one shape."""
+
+    view: RowView | ChannelView
+    shape: tuple[int, ...]
+    dense: Strides  # of the results, the residual and the sum's gradient
+    stats_shape: tuple[int, int]
+    # These three keep their own strides if the kernels can follow them.
+    x: Strides
+    gate: Strides
+    dy: Strides
 
 
-_FORWARD = Pass("row_norm", RowOperands, RowResults, [RowSpec], _allocate_forward, _bind_forward)
-_BACKWARD = Pass(
-    "row_norm_backward", RowBackwardOperands, RowGradients, [RowSpec, Wanted], _allocate_backward, _bind_backward
-)
+class _RowPass:
+    def __init__(self, name: str, x: Tensor, spec: RowSpec, *parameters: Tensor | None) -> None:
+        self.spec, self.scope, self.empty = spec, launch_scope(name, x.device), compat.empty_strided(x.device)
+        self.geometry, self.has_strided_parameters = (
+            lru_cache(SIZES_KEPT)(self._geometry),
+            not are_contiguous(*parameters),
+        )
+        self.by_columns = not has_whole_rows(x.shape, strides_in_order(x.shape, spec.order), spec.rank)
+        self.is_plain = len(spec.parameter_shape) == spec.rank and spec.order == tuple(range(x.dim()))
+        largest_rstd = 1 / spec.floor if spec.floor else math.inf
+        self.norm: Any = RowNorm(spec.center, spec.eps, spec.weight_offset, spec.formula.activation, largest_rstd)
+        if self.by_columns:
+            self.norm = ColumnNorm(spec.center, spec.eps, spec.weight_offset, largest_rstd)
+
+    def _geometry(self, size: torch.Size, x: Strides, gate: Strides | None, dy: Strides | None) -> Geometry | None:
+        """From the input's shape and three operands' strides. It is None if the parameters do not suit that shape."""
+        spec, shape, rank = self.spec, tuple(size), self.spec.rank
+        parameters = spec.parameter_shape
+        if shape[-len(parameters) :] != parameters and not _broadcasts(parameters, shape, rank):
+            return None
+        dense, stats_shape = strides_in_order(shape, spec.order), _stats_shape(shape, spec)
+        if self.by_columns:
+            columns = ChannelView(stats_shape[0] // dense[-1], shape[-1], dense[-1], 1)
+            return Geometry(columns, shape, dense, stats_shape, dense, dense, dense)
+        own = [dense if s is None or s == dense or not has_whole_rows(shape, s, rank) else s for s in (x, gate, dy)]
+        if self.is_plain and own == [dense] * 3:
+            rows = plain_rows(stats_shape[0], math.prod(parameters))
+            return Geometry(rows, shape, dense, stats_shape, dense, dense, dense)
+        for strides in own, [dense] * 3:
+            if view := row_view(shape, rank, varying_dims(len(shape), parameters, rank), [dense, *strides]):
+                return Geometry(view, shape, dense, stats_shape, *strides)
+        raise RuntimeError(f"{spec.op}: parameters of shape {list(parameters)} do not suit the input's layout")
 
 
-forward_alone = planned(lambda spec, given: _FORWARD.plan(Path.KERNELS, given, spec))
+def _broadcasts(parameter_shape: tuple[int, ...], shape: tuple[int, ...], rank: int) -> bool:
+    leading = zip(reversed(parameter_shape[:-rank]), reversed(shape[:-rank]), strict=False)
+    return shape[-rank:] == parameter_shape[-rank:] and all(own in (1, size) for own, size in leading)
 
 
-def _rebuild(
-    spec: RowSpec, x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, *_: Any
-) -> tuple[Tensor, None]:
-    return forward_alone(spec, RowOperands(x, None, weight, bias, gate))[0], None
+class RowForward(_RowPass):
+    def __init__(self, operands: RowOperands, spec: RowSpec) -> None:
+        _check_forward(operands, spec)
+        x, residual, weight, bias, _ = operands
+        super().__init__(spec.op, x, spec, weight, bias)
+        self.total_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        self.stats_dtype, backend = accumulator(self.total_dtype), kernels.load(spec.backend)
+        dtypes = spec.out_dtype, None if residual is None else self.total_dtype, self.stats_dtype
+        primitive = backend.columns_forward if self.by_columns else backend.rows_forward
+        self.launch = primitive(self.norm, operands, RowResults(*examples_of(x, dtypes)))
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Returns y, the sum if there is a residual, and the statistics."""
+        size = x.shape
+        geometry = self.geometry(size, x.stride(), None if gate is None else gate.stride(), None)
+        if (
+            geometry is None
+            or (residual is not None and residual.shape != size)
+            or (gate is not None and gate.shape != size)
+        ):
+            refuse(_check_forward, RowOperands(x, residual, weight, bias, gate), self.spec)
+        view, shape, dense, stats_shape, x_strides, gate_strides, _ = geometry
+        with self.scope():
+            x, total = laid_out(x, x_strides), None
+            if residual is not None:
+                residual, total = laid_out(residual, dense), self.empty(shape, dense, self.total_dtype)
+            if gate is not None:
+                gate = laid_out(gate, gate_strides)
+            if self.has_strided_parameters:
+                weight, bias = contiguous(weight, bias)
+            y = self.empty(shape, dense, self.spec.out_dtype)
+            stats = self.empty(stats_shape, (stats_shape[1], 1), self.stats_dtype)
+            self.launch(view, x, residual, weight, bias, gate, y, total, stats)
+        return y, total, stats
 
 
-def _rebuild_of_a_sum(
-    spec: RowSpec, dtypes: tuple[torch.dtype, torch.dtype],
-    total: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, *_: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
-    """Triton may order a row's sums otherwise in another build, so the same one adds zeros to the sum."""
-    if total.dtype == dtypes[0]:
-        x, residual = total, torch.full_like(total, -0.0, dtype=dtypes[1])
-    else:
-        x, residual = torch.full_like(total, -0.0, dtype=dtypes[0]), total
-    return forward_alone(spec, RowOperands(x, residual, weight, bias, gate))[0], None
+class RowBackward(_RowPass):
+    def __init__(self, operands: RowBackwardOperands, spec: RowSpec, wanted: Wanted) -> None:
+        check_backward(operands, spec)
+        super().__init__(f"{spec.op}_backward", operands.x, spec, operands.weight, operands.bias)
+        self.wanted, backend = wanted, kernels.load(spec.backend)
+        self.parameter_strides = strides_in_order(spec.parameter_shape, range(len(spec.parameter_shape)))
+        primitive = backend.columns_backward if self.by_columns else backend.rows_backward
+        self.launch = primitive(self.norm, operands, RowGradients(*examples_of(operands.x, wanted)))
+
+    def __call__(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, stats: Tensor, dy: Tensor,
+        dtotal: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        """Returns the gradients of x, the residual, the weight, the bias and the gate."""
+        size = x.shape
+        geometry = (
+            self.geometry(size, x.stride(), None if gate is None else gate.stride(), dy.stride())
+            if dy.shape == size
+            else None
+        )
+        if (
+            geometry is None
+            or stats.shape != geometry.stats_shape
+            or (gate is not None and gate.shape != size)
+            or (dtotal is not None and dtotal.shape != size)
+        ):
+            refuse(check_backward, RowBackwardOperands(x, weight, bias, gate, stats, dy, dtotal), self.spec)
+        view, shape, dense, _, x_strides, gate_strides, dy_strides = geometry
+        dx_dtype, dresidual_dtype, dweight_dtype, dbias_dtype, dgate_dtype = self.wanted
+        empty, parameter_shape = self.empty, self.spec.parameter_shape
+        with self.scope():
+            x, dy, stats = laid_out(x, x_strides), laid_out(dy, dy_strides), stats.contiguous()
+            if gate is not None:
+                gate = laid_out(gate, gate_strides)
+            if dtotal is not None:
+                dtotal = laid_out(dtotal, dense)
+            if self.has_strided_parameters:
+                weight, bias = contiguous(weight, bias)
+            dx = None if dx_dtype is None else empty(shape, dense, dx_dtype)
+            dresidual = None if dresidual_dtype is None else empty(shape, dense, dresidual_dtype)
+            dweight = None if dweight_dtype is None else empty(parameter_shape, self.parameter_strides, dweight_dtype)
+            dbias = None if dbias_dtype is None else empty(parameter_shape, self.parameter_strides, dbias_dtype)
+            dgate = None if dgate_dtype is None else empty(shape, dense, dgate_dtype)
+            self.launch(view, x, weight, bias, gate, stats, dy, dtotal, dx, dresidual, dweight, dbias, dgate)
+        return dx, dresidual, dweight, dbias, dgate
 
 
-def _rebuilder(given: RowOperands, spec: RowSpec) -> Rebuilder | None:
-    """It normalises the saved input, or sum, again."""
-    place_of_gate = RowBackwardOperands._fields.index("gate")
-    if given.residual is None or spec.backend == "cpu":
-        return Rebuilder(partial(_rebuild, spec), place_of_gate, spec.backend)
-    dtypes = given.x.dtype, given.residual.dtype
-    if torch.promote_types(*dtypes) not in dtypes:
-        return None
-    return Rebuilder(partial(_rebuild_of_a_sum, spec, dtypes), place_of_gate, spec.backend)
-
-
-def _saving(given: RowOperands, spec: RowSpec) -> Saving:
-    options = (spec, Wanted(*gradient_dtypes(given)))
-    bias = None if spec.activation is None and given.gate is None else "bias"  # only they depend on it
-    source = "x" if given.residual is None else "total"
-    is_constant = given.residual is not None and not (given.x.requires_grad or given.residual.requires_grad)
-    needs_input = any(t is not None and t.requires_grad for t in given._replace(bias=None))
-    if (
-        not needs_input
-        and bias is None
-        and given.residual is None
-        and accumulator(spec.out_dtype) == accumulator(given.x.dtype)
-    ):
-        return Saving((None, "weight", None, None, "stats"), options, rebuilder=Rebuilder(None, 0, spec.backend))
-    return Saving(
-        (source, "weight", bias, "gate", "stats"),
-        options,
-        returned=1 if given.residual is None else 2,
-        constant="total" if is_constant else None,
-        rebuilder=_rebuilder(given, spec),
-    )
-
-
-def _plan_backward(options: tuple[RowSpec, Wanted], given: RowBackwardOperands) -> Run:
-    """Autograd casts each gradient to its input's dtype, so only the kernels need to."""
-    spec, wanted = options
-    if given.dy is None:
-        return lambda given: only_wanted(wanted, (given.dtotal, given.dtotal, None, None, None))
-    path = dispatch.route_backward(spec.op, spec.backend, given).path
-
-    def differentiably(given: RowBackwardOperands) -> Sequence[Tensor | None]:
-        dx, dweight, dbias, dgate = reference.row_norm_backward(given, spec.parameter_shape, spec.formula)
-        dx = dx if given.dtotal is None else dx + given.dtotal
-        return only_wanted(wanted, (dx, dx, dweight, dbias, dgate))
-
-    if path is Path.REFERENCE:
-        _check_backward(given, spec)
-        if not dispatch.has_plain_operands(given):
-            return differentiably
-        # The longest of the dimensions along which rows share their parameters.
-        dim = max(range(given.x.dim() - len(spec.parameter_shape)), key=given.x.size, default=None)
-        dims = (dim, None, None, dim, None, dim, dim), (dim, dim, None, None, dim)
-        return partial(differentiable, Backward(partial(_backward, options), differentiably, *dims))
-    if wanted.dresidual_dtype is None or wanted.dx_dtype not in (None, wanted.dresidual_dtype):
-        return _BACKWARD.plan(path, given, spec, wanted)
-
-    def sharing_one_gradient(run: Run, given: RowBackwardOperands) -> Sequence[Tensor | None]:
-        dx, _, dweight, dbias, dgate = run(given)
-        return None if wanted.dx_dtype is None else dx, dx, dweight, dbias, dgate
-
-    shared = wanted._replace(dx_dtype=wanted.dresidual_dtype, dresidual_dtype=None)
-    return wrapped(_BACKWARD.plan(path, given, spec, shared), lambda run: partial(sharing_one_gradient, run))
-
-
-_backward = planned(_plan_backward)
-OPERATION = Operation("FusedRowNorm", _FORWARD, _saving, _backward, RowBackwardOperands, differentiable=5)
-
-
-class _Sum(torch.autograd.Function):
-    """Gives a sum that is computed already its place in the autograd graph."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor, made: Sequence[Tensor]) -> Tensor:
-        return made[0]
-
-    @staticmethod
-    def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor, Tensor, None]:
-        return dtotal, dtotal, None
-
-
-def plan_with_exposed_sum(given: RowOperands, spec: RowSpec) -> Run:
-    """One kernel in forward, but two nodes in the autograd graph, so that a hook on the sum sees all its gradient."""
-    forward = _FORWARD.plan(Path.KERNELS, given, spec)
-    _, example, _ = _allocate_forward(given, spec)
-    assert example is not None
-    recipe = OPERATION.recipe(given._replace(x=example.requires_grad_(), residual=None), spec)
-    recipe = recipe._replace(rebuilder=_rebuilder(given, spec))
-
-    def run(given: RowOperands) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
-            y, total, stats = forward(given)
-        of_the_sum = given._replace(x=_Sum.apply(given.x, given.residual, [total]), residual=None)
-        return OPERATION.apply((lambda _: (y, None, stats), recipe, of_the_sum), *of_the_sum), of_the_sum.x
-
-    return run
+FORWARD = CustomOp("row_norm", RowOperands, [RowSpec], 3, _allocate_forward, RowForward)
+BACKWARD = CustomOp("row_norm_backward", RowBackwardOperands, [RowSpec, Wanted], 5, _allocate_backward, RowBackward)

@@ -15,10 +15,10 @@ PIECES, FEWEST_ELEMENTS = 8, 2**13
 
 
 class Backward(NamedTuple):
-    """Both functions take a record of saved tensors and gradients, and give the same gradients."""
+    """Both functions take the saved tensors and the results' gradients, and return the same gradients."""
 
-    on_kernels: Callable[[Any], Gradients]
-    differentiably: Callable[[Any], Gradients]
+    on_kernels: Callable[..., Gradients]
+    differentiably: Callable[..., Gradients]
     # For each operand and then each gradient, a dimension along which the norm treats pieces apart, if it has one.
     operand_dims: tuple[int | None, ...]
     gradient_dims: tuple[int | None, ...]
@@ -29,7 +29,7 @@ def _piece(tensor: Tensor | None, dim: int | None, index: int, count: int) -> Te
 
 
 def _derivatives(
-    backward: Backward, record: Any, operands: Gradients, is_wanted: Sequence[bool], cotangents: Gradients
+    backward: Backward, operands: Gradients, is_wanted: Sequence[bool], cotangents: Gradients
 ) -> Gradients:
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -37,7 +37,7 @@ def _derivatives(
         aliases = [
             t.view_as(t) if t is not None and wanted else t for t, wanted in zip(operands, is_wanted, strict=True)
         ]
-        gradients = backward.differentiably(record(*aliases))
+        gradients = backward.differentiably(*aliases)
     pairs = [
         (gradient, cotangent.to(gradient.dtype))
         for gradient, cotangent in zip(gradients, cotangents, strict=True)
@@ -59,15 +59,15 @@ def _joined(parts: Sequence[Any], dim: int | None) -> Tensor | None:
 
 class NormBackwardFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backward: Backward, record: Any, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.plan, ctx.record_type = backward, record
+    def forward(ctx: Any, backward: Backward, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.plan = backward
         ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
-        return tuple(backward.on_kernels(record(*operands)))
+        return tuple(backward.on_kernels(*operands))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        backward, operands, is_wanted = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        backward, operands, is_wanted = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[1:]
         x, dim = operands[0], backward.operand_dims[0]
         count = 1 if dim is None else max(1, min(PIECES, x.shape[dim], x.numel() // FEWEST_ELEMENTS))
         pieces = []
@@ -75,9 +75,9 @@ class NormBackwardFunction(torch.autograd.Function):
             with torch.enable_grad():
                 own = [_piece(t, d, index, count) for t, d in zip(operands, backward.operand_dims, strict=True)]
             seeds = [_piece(t, d, index, count) for t, d in zip(cotangents, backward.gradient_dims, strict=True)]
-            pieces.append(_derivatives(backward, ctx.record_type, own, is_wanted, seeds))
-        return None, None, *map(_joined, zip(*pieces, strict=True), backward.operand_dims)
+            pieces.append(_derivatives(backward, own, is_wanted, seeds))
+        return None, *map(_joined, zip(*pieces, strict=True), backward.operand_dims)
 
 
-def differentiable(backward: Backward, given: Any) -> Gradients:
-    return NormBackwardFunction.apply(backward, type(given), *given)
+def differentiable(backward: Backward, *operands: Tensor | None) -> Gradients:
+    return NormBackwardFunction.apply(backward, *operands)

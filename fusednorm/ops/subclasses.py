@@ -28,17 +28,15 @@ def _is_plain(kind: type) -> bool:
     return False
 
 
-def are_among(given: Any) -> bool:
-    return any(map(_is_plain, map(type, given)))
+def are_among(operands: Any) -> bool:
+    return any(map(_is_plain, map(type, operands)))
 
 
-def on_plain_tensors(function: Callable[[Any], Any], given: Any) -> Any:
-    def fusednorm_norm(*operands: Any) -> Any:
-        return function(given._make([t.as_subclass(Tensor) if _is_plain(t.__class__) else t for t in operands]))
+def on_plain_tensors(function: Callable[..., Any], *operands: Any) -> Any:
+    def fusednorm_norm(*values: Any) -> Any:
+        return function(*[value.as_subclass(Tensor) if _is_plain(value.__class__) else value for value in values])
 
-    tensors = [operand for operand in given if isinstance(operand, Tensor)]
-    return (
-        handle_torch_function(fusednorm_norm, tensors, *given)
-        if has_torch_function(tensors)
-        else fusednorm_norm(*given)
-    )
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    if has_torch_function(tensors):
+        return handle_torch_function(fusednorm_norm, tensors, *operands)
+    return fusednorm_norm(*operands)

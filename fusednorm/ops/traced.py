@@ -16,7 +16,9 @@ from fusednorm.ops import dispatch
 from fusednorm.ops.calls import ChannelNormCall, RowNormCall
 
 # The planners import this module, so each enters its function here.
-FUNCTIONS: dict[type, Callable[[Any, Any], Any]] = {}
+FUNCTIONS: dict[type, Callable[..., Any]] = {}
+# `graph/` reads the calls that are defined here, so it enters its rewrite of Dynamo's graphs too.
+REWRITES: list[Callable[[Any], None]] = []
 
 
 def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
@@ -26,12 +28,12 @@ def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
     return ChannelNormCall(*options), ChannelOperands(*operands)
 
 
-def in_a_graph(call: Any, given: Any, recompute: bool = False, stamp: str = "") -> Any:
+def in_a_graph(call: Any, operands: Any, recompute: bool = False, stamp: str = "") -> Any:
     """The `stamp` is only there to be in the key of a compiler's cache."""
     choice = dispatch.choice
     before, choice.in_graph, choice.recompute = (choice.in_graph, choice.recompute), True, recompute
     try:
-        return FUNCTIONS[type(call)](call, given)
+        return FUNCTIONS[type(call)](call, *operands)
     finally:
         choice.in_graph, choice.recompute = before
 
@@ -43,10 +45,9 @@ def fused_norm(options: tuple[Any, ...], *operands: Any, **for_a_compiler: Any) 
 @compat.constant_under_compile
 def ask_for_fusion() -> bool:
     """Whichever compiler is to get Dynamo's graph, it gets it with the norms fused. The user's line stays as it is."""
-    from fusednorm.graph.for_compilers import fuse_converted  # it reads graphs of the calls that are defined here
-
     if not compat.is_exporting():
-        compat.before_the_backend(fuse_converted, unless="fusednorm")
+        for rewrite in REWRITES:
+            compat.before_the_backend(rewrite, unless="fusednorm")
     return True
 
 
@@ -57,12 +58,15 @@ def _tell_dynamo() -> bool:
     return True
 
 
-def can_be_whole(given: Any) -> bool:
-    tensors = [operand for operand in given if operand is not None]
-    if not all(isinstance(tensor, Tensor) for tensor in (given.x, *tensors)):
+def _can_be_whole(operands: Any) -> bool:
+    tensors = [operand for operand in operands if operand is not None]
+    if not all(isinstance(tensor, Tensor) for tensor in (operands.x, *tensors)):
         return False
-    return dispatch.may_run_kernels(given.x, tensors) and _tell_dynamo() and ask_for_fusion()
+    return dispatch.may_run_kernels(operands.x, tensors) and _tell_dynamo() and ask_for_fusion()
 
 
-def as_one_node(call: Any, given: Any) -> Any:
-    return fused_norm(tuple([tuple(option) if isinstance(option, tuple) else option for option in call]), *given)
+def under_dynamo(planner: Callable[[Any, Any], Any], call: Any, operands: Any) -> Any:
+    """Makes the call one node if it may run the kernels. Otherwise Dynamo traces its plan."""
+    if not _can_be_whole(operands):
+        return planner(call, operands)(*operands)
+    return fused_norm(tuple([tuple(option) if isinstance(option, tuple) else option for option in call]), *operands)

@@ -1,7 +1,7 @@
 """Switches recomputing on. Each norm then drops what it can of all that was saved on the way to it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,14 +22,22 @@ SMALLEST_SHARE = 1 / 64
 NORMS_ONLY = "norms only"
 
 
-def _after_norm(needs_a_norm: bool, node: Any, rebuilder: Rebuilder, operands: Any, y: Tensor) -> None:
+def _after_norm(
+    needs_a_norm: bool,
+    node: Any,
+    rebuilder: Rebuilder,
+    inputs: Sequence[Tensor | None],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    y: Tensor,
+) -> None:
     if not compat.RECOMPUTING.is_available():
         return
     if compat.saved_tensors_hooks(False) is not None:  # a checkpoint, or the like, means to free the memory itself
         return
-    node.record = None if rebuilder.run is None else NormRecord(rebuilder, operands.weight, operands.bias, y)
+    node.record = None if rebuilder.run is None else NormRecord(rebuilder, weight, bias, y)
     walk = Walk(context_on(rebuilder.backend, y.device), max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm)
-    walk.visit(new_nodes(operands))
+    walk.visit(new_nodes(inputs))
     # What the model's own code still holds at its last norm can only go when backward begins.
     node.before_backward = this_thread.unreleased.release_the_unreachable
     node.before_backward()
@@ -46,14 +54,23 @@ def _warn_if_watched() -> None:
         warnings.warn(f"{message}; measure with fusednorm.compare or the profiler", stacklevel=1)
 
 
+class Recomputing:
+    """In this block, norms are recomputed. The mark is the one that `convert` put on their module."""
+
+    def __init__(self, mark: bool | str) -> None:
+        self.observer = _OBSERVERS[mark]
+
+    def __enter__(self) -> None:
+        _warn_if_watched()
+        self.before, recording.observer = recording.observer, self.observer
+
+    def __exit__(self, *error: object) -> None:
+        recording.observer = self.before
+
+
 def recomputing(mark: bool | str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function whose norms are to be recomputed. The mark is the one that `convert` put on their module."""
-    _warn_if_watched()
-    before, recording.observer = recording.observer, _OBSERVERS[mark]
-    try:
+    with Recomputing(mark):
         return function(*arguments)
-    finally:
-        recording.observer = before
 
 
 def after_forward(model: nn.Module, arguments: Any, output: Any) -> None:
@@ -82,10 +99,6 @@ def recompute_norms() -> Iterator[None]:
         _warn_of_compiled_code()
         yield
         return
-    _warn_if_watched()
-    before, recording.observer = recording.observer, _OBSERVERS[True]
-    try:
+    with Recomputing(True):
         yield
-    finally:
-        recording.observer = before
     this_thread.unreleased.release_the_unreachable()

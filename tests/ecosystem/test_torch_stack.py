@@ -16,7 +16,7 @@ from cases import CASES
 from everything import Everything, assert_same_step, image
 from fusednorm import functional as fn
 from fusednorm.ops import channels
-from fusednorm.ops.cache import forget_plans
+from fusednorm.ops.plans import forget_plans
 from helpers import (
     BF16,
     F64,

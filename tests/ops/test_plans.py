@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import inspect
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ import fusednorm
 import helpers
 from cases import CASES
 from fusednorm import functional as fn
-from fusednorm.ops import cache, dispatch
+from fusednorm.ops import dispatch, plans
 from helpers import BF16, as_tuple, assert_near, assert_parity, channels_last, exact_row_norm, randn
 
 
@@ -106,7 +107,7 @@ def test_one_tensor_in_two_roles(backend):
 
 
 def test_threads_that_evict_each_others_plans(cpu):
-    x = randn(cache.SHAPES_KEPT + 50, 6)
+    x = randn(plans.KEYS_KEPT + 50, 6)
     want = fn.layer_norm(x, (6,))
 
     def sweep(seed):
@@ -158,12 +159,15 @@ LAYERS = [
     "ops.dispatch",
     "ops.traced",
     "ops.subclasses",
-    "ops.cache",
+    "ops.plans",
+    "ops.launching",
     "ops.rebuilding",
     "ops.second_order",
-    "ops.define",
+    "ops.custom_ops",
     "ops.rows",
+    "ops.row_autograd",
     "ops.channels",
+    "ops.channel_autograd",
     "ops.rank_maths",
     "ops.synchronised",
     "ops.moments",
@@ -245,8 +249,42 @@ def test_imports_run_downwards():
         assert (
             module.removeprefix("fusednorm").lstrip(".") in LAYERS or module.count(".") == 3 or ".compat." in module
         ), f"{module} has no layer"
-        for node in ast.parse(path.read_text()).body:
+        for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("fusednorm"):
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
                     imported = name if name in modules else node.module
                     assert layer_of(imported) <= layer_of(module), f"{module} imports {imported}"
+
+
+@pytest.mark.parametrize("kind", ["LayerNorm", "BatchNorm1d", "InstanceNorm1d"])
+def test_a_warm_call_has_no_closure_on_its_stack_and_names_the_weight(cpu, monkeypatch, kind):
+    from fusednorm.kernels.cpu.launch import BoundJob
+
+    norm, x, stacks = (
+        getattr(fusednorm, kind)(4, affine=True) if "1d" in kind else fusednorm.LayerNorm(4),
+        randn(3, 4, 4),
+        [],
+    )
+    norm(x).sum().backward()
+    run = BoundJob.__call__
+    monkeypatch.setattr(BoundJob, "__call__", lambda *a: (stacks.append(inspect.stack(0)), run(*a))[1])
+    norm(x).sum().backward()
+    package = str(Path(fusednorm.__file__).parent)
+    forward, backward = ([s.frame.f_code for s in stack if s.filename.startswith(package)] for stack in stacks)
+    assert not any("<locals>" in code.co_qualname or "<lambda>" in code.co_qualname for code in forward + backward)
+    below_the_module = [code for code in forward if "/ops/" in code.co_filename or "/kernels/" in code.co_filename]
+    assert len(below_the_module) >= 5 and all("weight" in code.co_varnames for code in below_the_module)
+
+
+def test_moments_and_short_groups_of_new_sizes_need_no_new_plan(cpu, routed):
+    for batch in 3, 5, 700:
+        assert_parity(CASES["var_mean"].fused, CASES["var_mean"].exact, randn(batch, 4, 50))
+        assert_parity(
+            CASES["group_norm"].fused,
+            CASES["group_norm"].exact,
+            *CASES["group_norm"].inputs((batch, 4, 2)),
+            tolerance=1e-5,
+        )
+        case = CASES["channel_layer_norm"]
+        assert_parity(case.fused, case.exact, *case.inputs((batch, 4, batch)), tolerance=1e-5)
+    assert len(routed) == 6
