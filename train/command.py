@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from fusednorm.ops import dispatch
 from fusednorm.tables import Page
 
+from .quoting import with_paths_quoted
 from .records import own_device
 from .settings import UsageError
 
@@ -77,6 +78,7 @@ def run_command(
             if own.mode == RunMode.MULTIRUN:
                 swept.append(_Job(list(own.overrides.task), Path(own.runtime.output_dir), refusal))
 
+    sys.argv[1:] = with_paths_quoted(sys.argv[1:])
     try:
         hydra_job()
     finally:

@@ -152,9 +152,7 @@ class ImageFolder:
             raise UsageError(f"{train.root} is too small: {len(train)} images, and at least {FEWEST_IMAGES} are needed")
         if held_out is None:
             return _hold_out(train, len(train.classes), train.digest)
-        validation = ClassFolders(held_out, self.size)
-        if validation.classes != train.classes:
-            raise UsageError(f"{held_out} and {train.root} must have the same class folders")
+        validation = ClassFolders(held_out, self.size, train.classes)
         return Data(train, validation, len(train.classes), digest=train.digest + validation.digest)
 
 

@@ -1,120 +1,139 @@
-"""Finds the classes and splits in a folder of images, and reads each file as a viewer would show it."""
+"""Finds the classes and the splits in a folder of images."""
 
 import hashlib
-import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image, ImageChops, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from fusednorm.progress import with_progress
 
+from .images import is_image, pixels_of
 from .settings import UsageError
 
-SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
 TRAINING = ("train", "training")
-HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")  # the first that is there is used
+HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")  # the first that has classes is used
+# Operating systems and file servers keep previews and deleted files under these names.
+LITTER = {
+    "__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "lost+found",
+    "@eadir", "@tmp", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb",
+}  # fmt: skip
 
 
-def _is_visible(name: str) -> bool:
-    """Not what file managers and notebooks leave in a folder."""
-    return not name.startswith((".", "__MACOSX")) and name.lower() not in ("thumbs.db", "desktop.ini")
+def _entries(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in LITTER
+    )
 
 
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+def _holds_only_runs(folder: Path) -> bool:
+    """Whether Hydra made this folder, for a run, for a sweep, or to hold those."""
+    if (folder / ".hydra").is_dir() or (folder / "multirun.yaml").is_file():
+        return True
+    entries = _entries(folder)
+    return bool(entries) and all(entry.is_dir() and _holds_only_runs(entry) for entry in entries)
 
 
 def _folders_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and _is_visible(path.name))
+    return [path for path in _entries(folder) if path.is_dir() and not _holds_only_runs(path)]
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, _, names in sorted(os.walk(folder, followlinks=True)):
-        for path in (Path(parent, name) for name in sorted(names)):
-            if all(map(_is_visible, path.relative_to(folder).parts)):
-                yield path
+def _folder_names(folder: Path) -> list[str]:
+    return [path.name for path in _folders_in(folder)]
 
 
-def _holds_classes(folder: Path) -> bool:
-    return len(_folders_in(folder)) > 1
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if not path.is_dir()]
+
+
+def _files_under(folder: Path) -> list[Path]:
+    files = _files_in(folder)
+    for inner in _folders_in(folder):
+        files += _files_under(inner)
+    # The order decides which images are held out, so a resumed run depends on it.
+    return sorted(files, key=lambda path: (str(path.parent), path.name))
 
 
 def _named(root: Path, words: tuple[str, ...]) -> list[Path]:
-    """A folder called train that holds images is a class, as among vehicles."""
-    folders = [(re.findall("[a-z]+", path.name.lower()), path) for path in _folders_in(root) if _holds_classes(path)]
+    """Returns the folders whose names have one of these words, in the order of the words."""
+    folders = [(re.findall("[a-z]+", path.name.lower()), path) for path in _folders_in(root)]
     return [path for word in words for parts, path in folders if word in parts or f"{word}set" in parts]
 
 
+def _validation_split(root: Path, training: Path) -> Path | None:
+    classes = set(_folder_names(training))
+    for folder in _named(root, HELD_OUT):
+        names = _folder_names(folder)
+        if len(names) > 1 or classes.intersection(names):
+            return folder
+        print(f"left out {folder}, since its images are not sorted into the classes of {training}", file=sys.stderr)
+    print(f"{root} has no split to validate on, so a fifth of {training} is held out", file=sys.stderr)
+    return None
+
+
+def _check_that_all_are_classes(root: Path) -> None:
+    names = _folder_names(root)
+    inner = {tuple(_folder_names(root / name)) for name in names}
+    if len(inner) == 1 and len(shared := inner.pop()) > 1:
+        raise UsageError(
+            f"each of {', '.join(names[:5])} in {root} holds the folders {shared[0]} and {shared[1]}, "
+            "so the classes are unclear. Use CLASS/, or train/CLASS/ and val/CLASS/"
+        )
+    has_train = any(name.lower() in TRAINING for name in names)
+    for folder in _named(root, HELD_OUT):
+        is_named_as_a_split = folder.name.lower() in (HELD_OUT if has_train else ("val", "validation"))
+        if is_named_as_a_split or set(names).intersection(_folder_names(folder)):
+            raise UsageError(
+                f"{folder} looks like a split, but there is no train/ with 2 or more class folders beside it. "
+                "Use train/CLASS/ and val/CLASS/, or rename it if it is a class"
+            )
+
+
 def splits_of(root: Path) -> tuple[Path, Path | None]:
-    """The folder that holds the classes to train on, and any that holds those to validate on."""
-    if len(training := _named(root, TRAINING)) > 1:
+    """Returns the folder that holds the classes to train on, and any that holds those to validate on."""
+    # A folder called train that holds images is a class, as among vehicles.
+    training = [folder for folder in _named(root, TRAINING) if len(_folders_in(folder)) > 1]
+    if len(training) > 1:
         raise UsageError(f"both {training[0]} and {training[1]} look like the training split; give one as data.path")
     if training:
-        return training[0], next(iter(_named(root, HELD_OUT)), None)
-    inner = {tuple(path.name for path in _folders_in(folder)) for folder in _folders_in(root)}
-    if len(inner) == 1 and len(names := inner.pop()) > 1:
-        raise UsageError(
-            f"each of {', '.join(folder.name for folder in _folders_in(root)[:5])} in {root} holds the folders "
-            f"{names[0]} and {names[1]}, so the classes are unclear. Use CLASS/, or train/CLASS/ and val/CLASS/"
-        )
+        return training[0], _validation_split(root, training[0])
+    _check_that_all_are_classes(root)
     return root, None
 
 
-def _on_a_ground(image: Image.Image) -> Image.Image:
-    """The ground is white, or black if the ink is white too."""
-    ink = image.convert("RGBA")
-    light, dark = (Image.alpha_composite(Image.new("RGBA", ink.size, ground), ink) for ground in ("white", "black"))
-    return (light if ImageChops.invert(light.convert("RGB")).getbbox() else dark).convert("RGB")
-
-
-def _levels(image: Image.Image) -> Image.Image:
-    """Pillow would clip these deeper modes to 8 bits."""
-    white, levels = 1 if image.mode == "F" else 65535, np.asarray(image, np.float32)
-    if not 0 <= levels.min() <= levels.max() <= white:
-        raise ValueError(f"its values run from {levels.min():g} to {levels.max():g}; scale them to 0 to {white}")
-    return Image.fromarray(levels / white)
-
-
-def pixels_of(image: Image.Image, size: int) -> Tensor:
-    """Three channels, from 0 to 1."""
-    image.load()
-    with suppress(SyntaxError, TypeError, ValueError):  # a viewer also shows the picture in spite of damaged EXIF
-        image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":
-        grey = torch.from_numpy(np.array(ImageOps.fit(_levels(image), (size, size))))
-        return grey.clamp(0, 1).repeat(3, 1, 1)
-    colours = _on_a_ground(image) if image.has_transparency_data else image.convert("RGB")
-    return torch.from_numpy(np.array(ImageOps.fit(colours, (size, size)))).permute(2, 0, 1).contiguous() / 255
-
-
 class ClassFolders:
-    """A folder of images for each class."""
+    """A folder of images for each class. Given the training split's `classes`, it may lack some of them."""
 
-    def __init__(self, root: Path, size: int) -> None:
-        self.root, self.size, digest = root, size, hashlib.sha256()
-        self.classes = sorted(path.name for path in _folders_in(root))
+    def __init__(self, root: Path, size: int, classes: list[str] | None = None) -> None:
+        self.root, self.size, names = root, size, _folder_names(root)
+        self.classes = classes or names
         if len(self.classes) < 2:
             state = "too small" if self.classes else "empty"
             raise UsageError(f"{root} is {state}: it needs a folder of images for each of at least 2 classes")
         self.samples: list[tuple[Path, int]] = []
-        for label, name in enumerate(self.classes):
-            if not (paths := list(filter(_is_image, _files_under(root / name)))):
+        others = _files_in(root)
+        for name in names:
+            if name not in self.classes:
+                raise UsageError(f"{root / name} is not one of the class folders of the training split")
+            files, label = _files_under(root / name), self.classes.index(name)
+            if not any(map(is_image, files)):
                 raise UsageError(f"the class folder {root / name} is empty: it holds no images that Pillow reads")
-            self.samples += [(path, label) for path in paths]
-        if others := sorted(set(_files_under(root)) - {path for path, _ in self.samples}):
+            self.samples += [(path, label) for path in files if is_image(path)]
+            others += [path for path in files if not is_image(path)]
+        if lacking := sorted(set(self.classes) - set(names)):
+            print(f"{root} lacks {len(lacking)} of the classes, such as {lacking[0]}", file=sys.stderr)
+        if others:
             endings = ", ".join(sorted({path.suffix or "no ending" for path in others}))
-            message = (
-                f"left out {len(others)} files that are no image in a class folder ({endings}), such as {others[0]}"
-            )
-            print(message, file=sys.stderr)
-        for path, label in with_progress(self.samples, f"checking the images in {root}"):
+            what = f"{len(others)} files that are no image in a class folder ({endings})"
+            print(f"left out {what}, such as {min(others)}", file=sys.stderr)
+        self.digest = self._decode_all()
+
+    def _decode_all(self) -> str:
+        """Returns a digest of the images and their labels."""
+        digest = hashlib.sha256()
+        for path, label in with_progress(self.samples, f"checking the images in {self.root}"):
             try:
                 digest.update(b"%d:" % label + path.read_bytes())
                 with Image.open(path) as image:
@@ -122,7 +141,7 @@ class ClassFolders:
                     pixels_of(image, 1)
             except Exception as error:  # each of Pillow's formats has errors of its own
                 raise UsageError(f"cannot read the image {path}: {error}") from None
-        self.digest = digest.hexdigest()
+        return digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import pickle
 import shutil
 
@@ -190,3 +191,90 @@ def test_cifar10_downloads_from_a_local_stand_in(tmp_path, monkeypatch):
 )
 def test_synthetic_data(tmp_path, arguments):
     assert run("train", tmp_path, *SHORT, *arguments)["fused"]["throughput"] > 0
+
+
+def labels_in(items):
+    return sorted({items[index][1] for index in range(len(items))})
+
+
+def test_a_validation_split_that_lacks_a_class_keeps_the_labels_of_training(tmp_path, capsys):
+    from fusednorm.train.data import ImageFolder
+
+    write_images(tmp_path / "train")
+    write_images(tmp_path / "val", ["dog"], 3)
+    data = ImageFolder(str(tmp_path), 8).load()
+    assert (len(data.train), len(data.validation), labels_in(data.validation)) == (16, 3, [1])
+    assert f"{tmp_path / 'val'} lacks 1 of the classes, such as cat" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("unsorted", ["val", "val/images"])
+def test_an_unsorted_split_is_named_and_the_next_is_used(tmp_path, capsys, unsorted):
+    from fusednorm.train.data import ImageFolder
+
+    write_images(tmp_path / "train")
+    write_images(tmp_path, [unsorted])
+    assert len(ImageFolder(str(tmp_path), 8).load().train) == 13
+    assert f"left out {tmp_path / 'val'}" in capsys.readouterr().err
+    write_images(tmp_path / "test", count=2)
+    assert len(ImageFolder(str(tmp_path), 8).load().validation) == 4
+
+
+@pytest.mark.parametrize(
+    ("folders", "named"),
+    [
+        (["cat", "dog", "val"], "val"),
+        (["cat", "dog", "test/cat"], "test"),
+        (["train", "test"], "test"),
+        (["train/cat", "valid/cat"], "valid"),
+        (["train/cat", "train/dog", "val/cat", "val/fox"], "val/fox"),
+    ],
+)
+def test_a_split_never_becomes_a_class(tmp_path, folders, named):
+    from fusednorm.train.data import ImageFolder
+    from fusednorm.train.settings import UsageError
+
+    write_images(tmp_path, folders)
+    with pytest.raises(UsageError) as refusal:
+        ImageFolder(str(tmp_path), 8).load()
+    assert str(tmp_path / named) in str(refusal.value)
+
+
+def test_previews_deleted_files_and_undecodable_formats_are_no_samples(tmp_path, capsys):
+    from fusednorm.train.data import ImageFolder
+
+    write_images(tmp_path)
+    clean = ImageFolder(str(tmp_path), 8).load()
+    write_images(tmp_path, ["cat/@eaDir/0.JPG", "@eaDir", "#recycle", "$RECYCLE.BIN"])
+    for name in "features.h5", "clip.mpg", "figure.eps":
+        (tmp_path / "dog" / name).write_bytes(b"not pixels")
+    assert ImageFolder(str(tmp_path), 8).load().digest == clean.digest
+    assert "(.eps, .h5, .mpg)" in capsys.readouterr().err
+
+
+def test_runs_inside_the_image_folder_are_no_class(tmp_path, monkeypatch):
+    write_images(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for folder in "outputs/day/first", "runs", "cat/second":
+        run("train", tmp_path / folder, *SHORT, "data=image_folder", "data.path=.", "data.size=8")
+    records = [json.loads(path.read_text()) for path in tmp_path.rglob("settings.json")]
+    assert len(records) == 3 and len({record["run"]["digests"]["data"] for record in records}) == 1
+
+
+@pytest.mark.parametrize("name", ["données", "archive (1)", "epoch=3-step=9", "[2024]", "a,b", "it's", "1.10"])
+def test_a_path_is_taken_as_typed(name):
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    from fusednorm.train.quoting import with_paths_quoted
+
+    arguments = with_paths_quoted([f"data.path={name}", f"+init_from={name}", "resume=null", "seeds=[0,1]"])
+    parsed = OverridesParser.create().parse_overrides(arguments)
+    assert [override.value() for override in parsed] == [name, name, None, [0, 1]]
+
+
+def test_a_run_reads_and_writes_paths_that_hydra_would_refuse(tmp_path):
+    write_images(photos := tmp_path / "données (1)")
+    data = ["data=image_folder", f"data.path={photos}", "data.size=8"]
+    run("train", first := tmp_path / "lr=0.1 [é]", *SHORT, *data)
+    checkpoint = first / "fused" / "seed0" / "last.ckpt"
+    results = run("train", tmp_path / "second", *SHORT, *data, f"init_from={checkpoint}")
+    assert results["settings"]["init_from"] == str(checkpoint)
