@@ -23,13 +23,16 @@ def compiles(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     disk._say_once.cache_clear()
 
+    say_once = disk._say_once
+
     def start():
         build._builds.pop("answer_test", None)
-        misses, out = [], ctypes.c_int64()
-        address = build.compile_function(answer, (numba.types.CPointer(numba.int64),), "test", lambda: misses.append(1))
+        said, out = [], ctypes.c_int64()
+        monkeypatch.setattr(disk, "_say_once", lambda message: said.append(message) or say_once(message))
+        address = build.compile_function(answer, (numba.types.CPointer(numba.int64),), "test")
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)(ctypes.addressof(out))
         assert out.value == 42
-        return bool(misses)
+        return any("is compiling" in message for message in said)
 
     return start
 
@@ -40,11 +43,11 @@ def test_a_cold_compile_is_cached(compiles, tmp_path):
     assert compiles()
 
 
-def test_each_stall_says_what_is_compiled(tmp_path):
+def test_compiling_is_announced_once(tmp_path):
     program = "import torch, fusednorm\nfor dtype in [torch.half, torch.half, torch.float]:\n"
     program += "  fusednorm.var(torch.ones(3, dtype=dtype))"
     lines = run_python("-c", program, NUMBA_CACHE_DIR=str(tmp_path)).stderr.splitlines()
-    assert [line.partition("is compiling")[2][-8:] for line in lines] == ["float16)", "float32)"]
+    assert len(lines) == 1 and lines[0].startswith("fusednorm is compiling its CPU kernels")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ tuple of pointers and then numbers.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from types import FunctionType
 from typing import Annotated, Any, TypeAlias
 
@@ -14,7 +13,6 @@ from numba import types
 from numba.core.ccallback import CFunc
 
 from fusednorm.kernels import forks
-from fusednorm.kernels.contracts import ACTIVATIONS
 from fusednorm.kernels.cpu import disk
 from fusednorm.kernels.cpu.memory import Pointer, PointerType
 
@@ -33,7 +31,7 @@ def in_double(kernel: Any) -> Any:
     return kernel
 
 
-def compile_function(function: Any, arguments: tuple[Any, ...], variant: str, on_a_miss: Callable[[], object]) -> int:
+def compile_function(function: Any, arguments: tuple[Any, ...], variant: str) -> int:
     """The address of the machine code."""
     name = f"{function.__name__}_{variant}"
     with forks.compiling:
@@ -42,7 +40,7 @@ def compile_function(function: Any, arguments: tuple[Any, ...], variant: str, on
             named = FunctionType(function.__code__, function.__globals__)
             named.__qualname__ = name
             build: Any = CFunc(named, (arguments, types.void), locals={}, options=_OPTIONS)
-            build._cache = disk.Entry(name, on_a_miss)
+            build._cache = disk.Entry(name)
             build.compile()
             _builds[name] = build
         return int(_builds[name].address)
@@ -59,11 +57,7 @@ def _member_type(annotation: Any) -> Any:
 
 
 def build_kernels(kernels: Sequence[Kernel], record: Any, dtypes: Dtypes, constants: dict[str, int]) -> list[int]:
-    options = [str(ACTIVATIONS[n]) if name == "activation" else name for name, n in constants.items() if n]
-    purpose = ", ".join([record.__name__, str(dtypes[0]), *options])
-    # It is logged, since a program may turn Python's warnings into errors.
-    announce = cache(lambda: disk.logger.warning("fusednorm is compiling CPU kernels for its cache (%s)", purpose))
-    return [compile_function(kernel, *_signature(kernel, record, dtypes, constants), announce) for kernel in kernels]
+    return [compile_function(kernel, *_signature(kernel, record, dtypes, constants)) for kernel in kernels]
 
 
 def _signature(kernel: Kernel, record: Any, dtypes: Dtypes, constants: dict[str, int]) -> tuple[tuple[Any, ...], str]:

@@ -11,7 +11,6 @@ import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -56,8 +55,7 @@ def _say_once(message: str) -> None:
 class Entry:
     """Has the two methods that Numba calls on a function's cache."""
 
-    def __init__(self, name: str, on_a_miss: Callable[[], object]) -> None:
-        self.on_a_miss = on_a_miss
+    def __init__(self, name: str) -> None:
         self.paths = [folder / f"{name}-{FINGERPRINT}.nbc" for folder in _folders()]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -71,7 +69,10 @@ class Entry:
                 context.refresh()
                 with suppress(AttributeError):  # these names are Numba's own, and it may change them
                     return CompileResult._rebuild(context, *pickle.loads(payload))
-        self.on_a_miss()
+        _say_once(
+            "fusednorm is compiling its CPU kernels. The first step of each new kind of norm or dtype takes some "
+            "seconds longer; later runs load them from disk."
+        )
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:

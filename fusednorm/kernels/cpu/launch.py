@@ -52,7 +52,7 @@ def _warn_of_one_thread() -> None:
 
 @cache
 def _worker() -> tuple[int, Callable[[bytes], None]]:
-    address = compile_function(team.work, (types.CPointer(types.int64),), "team", lambda: None)
+    address = compile_function(team.work, (types.CPointer(types.int64),), "team")
     return address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
