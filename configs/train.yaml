@@ -1,6 +1,6 @@
 defaults:
   - _self_
-  - model: resnet
+  - model: mobilenet
   - data: digits
   - norm: both
   - trainer: default
@@ -20,7 +20,7 @@ optimizer:
 
 timing:
   warmup_steps: 5     # steps that are not timed
-  steps: 40           # timed steps of each side, taken in turns; an interval needs 6
+  steps: 30           # timed steps of each side, taken in turns; an interval needs 6
 
 verdict:
   tolerance: 0.05     # allowed gap in validation loss with one seed
@@ -43,7 +43,7 @@ hydra:
       same batches, and compares convergence, speed and memory. It exits non-zero if a check fails.
 
       == Examples ==
-      fusednorm-train                                        a small ResNet on digits
+      fusednorm-train                                        a small MobileNet on digits
       fusednorm-train experiment=gpt 'seeds=[0,1,2]'         a small GPT, judged over three seeds
       fusednorm-train trainer.precision=bf16-mixed channels_last=true compile=true
       fusednorm-train experiment=gpt data=text data.path=book.txt

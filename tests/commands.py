@@ -29,7 +29,7 @@ def run(command, folder, *arguments, status=0):
 
 
 SHORT = ["trainer.max_steps=6", "trainer.eval_every=2", "timing.steps=2", "timing.warmup_steps=1", "model.width=8"]
-SHORT += ["batch_size=8", "trainer.accelerator=cpu"]
+SHORT += ["batch_size=8", "trainer.accelerator=cpu", "experiment=digits"]
 
 
 def train(folder, *arguments, status=0):

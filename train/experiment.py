@@ -88,7 +88,7 @@ class Experiment:
         return model.to(memory_format=torch.channels_last) if self.settings.channels_last else model  # type: ignore[call-overload]
 
     def uses(self, one_liner: str, norm: str) -> bool:
-        return norm == "fused" and one_liner in self.one_liners
+        return one_liner in self.settings.one_liners_of(norm)
 
     def compile(self, model: nn.Module, norm: str) -> None:
         if self.settings.compile or self.uses("backend", norm):

@@ -25,6 +25,7 @@ from fusednorm.progress import Progress
 from .checkpoints import CHECKPOINT_FORMAT
 from .data import Batch
 from .experiment import Experiment, loss_of
+from .settings import NOT_RECOMPUTING
 
 PARTS = 32
 
@@ -41,7 +42,7 @@ class History:
 def layer_sync(experiment: Experiment, norm: str) -> LayerSync | None:
     if experiment.ranks == 1:
         return None
-    if norm == "fused":
+    if norm in ("fused", NOT_RECOMPUTING):
         return FusedLayerSync()
     # torch's SyncBatchNorm needs a GPU.
     return lightning.pytorch.plugins.TorchSyncBatchNorm() if experiment.on_gpu else None

@@ -18,7 +18,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from omegaconf import DictConfig, OmegaConf
 
-from . import measure, records, report, resume, stopping
+from . import measure, plot, records, report, resume, stopping
 from .command import run_command
 from .experiment import Experiment
 from .fit import History, fit
@@ -53,7 +53,7 @@ def run(experiment: Experiment, folder: Path, run_id: str | None, resumed: Check
     if rank == 0:
         results = report.summarize(experiment, histories, control, measured, verdict)
         records.write_json(folder / "results.json", results)
-        report.draw(results, histories, control, folder / "report.png")
+        plot.draw(results, histories, control, folder / "report.png")
         report.show_and_save(results, folder)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()

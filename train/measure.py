@@ -1,13 +1,14 @@
-"""Step time, memory saved for backward, and a check of the gradients."""
+"""Step time, memory, and a check of the gradients."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fusednorm.measuring import in_turns, memory_of, now
+from fusednorm.measuring import Memory, in_turns, memory_of, now
 from fusednorm.progress import with_progress
 
 from .data import Batch
@@ -15,18 +16,9 @@ from .experiment import Experiment, loss_of
 from .fit import layer_sync
 
 
-def saved_bytes(forward: Callable[[], object], permanent: Iterable[Tensor]) -> int:
-    """What autograd keeps alive after `forward`, counting shared memory once and leaving out `permanent`."""
-    storages: dict[int, torch.UntypedStorage] = {}
-
-    def record(tensor: Tensor) -> None:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
-        forward()
-    for tensor in permanent:
-        storages.pop(tensor.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values())
+class Cost(NamedTuple):
+    step_ms: list[float]
+    memory: Memory
 
 
 class Stepper:
@@ -38,13 +30,10 @@ class Stepper:
         if sync := layer_sync(experiment, norm):
             model = sync.apply(model)
         self.model: nn.Module = model
-        if not experiment.one_liners:
-            self.saved_bytes = saved_bytes(lambda: self.loss(batch), [*model.parameters(), *model.buffers()])
         experiment.compile(model, norm)
-        if experiment.one_liners:  # as allocated, since hooks on saved tensors would switch recomputing off
-            self.loss(batch).backward()
-            model.zero_grad()
-            self.saved_bytes = memory_of(lambda: self.loss(batch), Tensor.backward, device).held
+        self.loss(batch).backward()  # what is allocated only once must not count
+        model.zero_grad()
+        self.memory = memory_of(lambda: self.loss(batch), Tensor.backward, device)
         if experiment.ranks > 1:
             self.model = DistributedDataParallel(model, [device.index] if experiment.on_gpu else None)
         self.optimizer = experiment.optimizer(model)
@@ -65,15 +54,15 @@ class Stepper:
         return 1000 * (now(self.device) - start)
 
 
-def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[str, tuple[list[float], int]]:
-    """Each norm's step times and saved bytes. The norms take turns on the same batches."""
+def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[str, Cost]:
+    """The sides take turns on the same batches."""
     settings = experiment.settings
     batches = experiment.batches(settings.seeds[0], rank)
     torch.compiler.reset()
     phase = "timing steps" * (rank == 0)
     steppers = {
         norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device))
-        for norm in with_progress(settings.norm.names, "measuring memory", rank == 0)
+        for norm in with_progress(settings.timed_sides(), "measuring memory", rank == 0)
     }
     warmup, steps = (min(n, settings.trainer.max_steps) for n in (settings.timing.warmup_steps, settings.timing.steps))
 
@@ -82,7 +71,7 @@ def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[
         return lambda: stepper.timed_step(experiment.placed(batches[next(numbers)], device))
 
     times = in_turns({norm: sampler(stepper) for norm, stepper in steppers.items()}, warmup + steps, phase=phase)
-    return {norm: (times[norm][warmup:], steppers[norm].saved_bytes) for norm in steppers}
+    return {norm: Cost(times[norm][warmup:], steppers[norm].memory) for norm in steppers}
 
 
 def gradient_error(experiment: Experiment, device: torch.device, rank: int) -> float:

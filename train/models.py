@@ -94,6 +94,38 @@ class ResNet:
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes))
 
 
+class InvertedResidual(nn.Module):
+    """MobileNetV2's block (Sandler and others, 2018)."""
+
+    def __init__(self, norms: Norms, width: int, expansion: int) -> None:
+        super().__init__()
+        wide = width * expansion
+        self.expand = nn.Sequential(_conv(width, wide, 1), norms.batch_relu(wide))
+        self.mix = nn.Sequential(nn.Conv2d(wide, wide, 3, padding=1, groups=wide, bias=False), norms.batch_relu(wide))
+        self.project = nn.Sequential(_conv(wide, width, 1), norms.batch(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.project(self.mix(self.expand(x)))
+
+
+@dataclass
+class MobileNet:
+    """Its images are brought to one side, so that a step costs the same on any data."""
+
+    reads_text: ClassVar[bool] = False
+    width: int
+    blocks: int
+    expansion: int
+    side: int
+
+    def build(self, norms: Norms, item: torch.Size, classes: int) -> nn.Module:
+        at_least(1, "model.", self, "width", "blocks", "expansion", "side")
+        stem = [_conv(item[0], self.width, 3), norms.batch_relu(self.width), nn.AdaptiveAvgPool2d(self.side)]
+        blocks = [InvertedResidual(norms, self.width, self.expansion) for _ in range(self.blocks)]
+        head = [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16 * self.width, classes)]
+        return nn.Sequential(*stem, *blocks, *head)
+
+
 @dataclass
 class Mlp:
     """Its first layer normalises the raw features."""
@@ -164,4 +196,4 @@ class Gpt:
         return _Transformer(self, norms, item[0], classes)
 
 
-ARCHITECTURES: dict[str, type[Architecture]] = {"resnet": ResNet, "mlp": Mlp, "gpt": Gpt}
+ARCHITECTURES: dict[str, type[Architecture]] = {"mobilenet": MobileNet, "resnet": ResNet, "mlp": Mlp, "gpt": Gpt}

@@ -13,6 +13,7 @@ T = TypeVar("T")
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed")
 RATE, FINE_TUNING_RATE = 5e-3, 2e-4
 CONTROL = "control"  # torch.nn again, from weights that differ by a rounding error
+NOT_RECOMPUTING = "without_recomputing"  # the fused side but for that. It has the same results, so it is only timed
 ONE_LINERS = {
     "convert": "fusednorm.convert(model)",
     "backend": 'torch.compile(model, backend="fusednorm")',
@@ -175,9 +176,21 @@ class Settings:
         control = [(CONTROL, self.seeds[0])] * (len(self.norm.names) == 2)
         return [(norm, seed) for seed in self.seeds for norm in self.norm.names] + control
 
-    def lines_of_code(self) -> list[str]:
-        """What a user would write to get the fused side."""
-        chosen = self.chosen_one_liners()
+    def one_liners_of(self, side: str) -> list[str]:
+        if side == NOT_RECOMPUTING:
+            return [name for name in self.chosen_one_liners() if name != "recompute"]
+        return self.chosen_one_liners() if side == "fused" else []
+
+    def timed_sides(self) -> list[str]:
+        """A comparison also shows what recomputing costs and saves."""
+        if len(self.norm.names) == 2 and "recompute" in self.chosen_one_liners():
+            return ["torch", NOT_RECOMPUTING, "fused"]
+        return sorted(self.norm.names, reverse=True)
+
+    def lines_of_code(self, side: str = "fused") -> list[str]:
+        """Returns what a user would write to get that side."""
+        chosen = self.one_liners_of(side)
         if not {"convert", "recompute"} <= set(chosen):
             return [ONE_LINERS[name] for name in chosen]
-        return ["fusednorm.convert(model, recompute=True)"] + [ONE_LINERS["backend"]] * ("backend" in chosen)
+        others = [ONE_LINERS["backend"]] if "backend" in chosen else []
+        return ["fusednorm.convert(model, recompute=True)", *others]

@@ -1,5 +1,5 @@
 # @package _global_
-# The default run: a small ResNet on scikit-learn's digits.
+# A ResNet on scikit-learn's digits, so tiny that Python decides its speed.
 defaults:
   - override /model: resnet
   - override /data: digits

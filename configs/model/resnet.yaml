@@ -1,4 +1,4 @@
-name: resnet          # the built-in family: resnet, mlp or gpt
+name: resnet
 width: 32             # channels of the first stage
 depths: [1, 1]        # blocks in each stage
 bottleneck: false     # true gives a block three convolutions, as in ResNet-50

@@ -8,10 +8,21 @@ from torch import nn
 
 import fusednorm
 from fusednorm.tables import Page
-from fusednorm.train.measure import saved_bytes
 from fusednorm.train.models import Norms, ResidualBlock, TransformerBlock
 
 from .settings import Settings
+
+
+def saved_bytes(forward: Callable[[], object]) -> int:
+    """Returns what autograd keeps alive after `forward`, counting shared memory once."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def record(tensor: torch.Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
+        forward()
+    return sum(storage.nbytes() for storage in storages.values())
 
 
 def _unet_layer(norms: Norms) -> nn.Module:
@@ -39,7 +50,7 @@ def _saved(block: nn.Module, shapes: list[tuple[int, ...]], device: torch.device
                 values = list(outputs) if isinstance(outputs, tuple) else [outputs]
 
     # What one more block adds. Alone, a block would not be charged for an output that the next one saves.
-    return saved_bytes(lambda: stack(2), []) - saved_bytes(lambda: stack(1), [])
+    return saved_bytes(lambda: stack(2)) - saved_bytes(lambda: stack(1))
 
 
 def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:

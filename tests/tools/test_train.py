@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from commands import SHORT, call, log, needs_extra, train, weights
+from commands import SHORT, call, log, needs_extra, run, train, weights
 from helpers import on_kernels, run_python
 
 pytestmark = needs_extra
@@ -20,7 +20,9 @@ def test_a_run_trains_both_norms_alike_and_reports(cpu, tmp_path, capsys, experi
     with on_kernels():
         results = train(tmp_path, f"experiment={experiment}", "seeds=[0,1]")
     output = capsys.readouterr().out
-    assert all(text in output for text in ("back end: cpu", "validation loss", "PASS convergence", "PASS gradients"))
+    assert all(
+        text in output for text in ("back end: cpu", "validation loss", "PASS agreement with torch", "PASS gradients")
+    )
     for text in output, (tmp_path / "results.md").read_text(encoding="utf-8"):
         assert (
             "recompute=True" in text
@@ -35,8 +37,20 @@ def test_a_run_trains_both_norms_alike_and_reports(cpu, tmp_path, capsys, experi
     ours, theirs = ([float(row["train_loss"]) for row in log(tmp_path, norm)] for norm in ("fused", "torch"))
     assert len(ours) == 6 and ours == pytest.approx(theirs, abs=1e-3)
     assert results["fused"]["saved_for_backward_bytes"] < results["torch"]["saved_for_backward_bytes"]
+    assert results["fused"]["step_peak_bytes"] > results["fused"]["saved_for_backward_bytes"]
     assert log(tmp_path, "control") != log(tmp_path, "torch") and "control" in output
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_default_run_shows_each_line_with_its_step_and_peak(cpu, tmp_path, capsys):
+    with on_kernels():
+        results = run("train", tmp_path, "trainer.max_steps=2", "batch_size=32", "trainer.accelerator=cpu")
+    lines = capsys.readouterr().out.splitlines()
+    headings, peaks = (next(line for line in lines if text in line).split("|")[2:5] for text in ("torch.nn", "peak of"))
+    assert [text.strip() for text in headings] == ["torch.nn", "convert(model)", "convert(model, recompute=True)"]
+    theirs, converted, ours = (results[side]["step_peak_bytes"] for side in ("torch", "without_recomputing", "fused"))
+    assert ours < 0.7 * theirs and converted == pytest.approx(theirs, rel=0.02)
+    assert [float(text.split()[0]) for text in peaks] == [round(peak / 2**20, 1) for peak in (theirs, converted, ours)]
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed"])
@@ -59,8 +73,8 @@ def test_a_wrong_gradient_fails_the_verdict(tmp_path, monkeypatch, fresh_plans):
     from fusednorm.kernels import cpu
 
     def with_dx_negated(*plan, right=cpu.channels_backward):
-        def launch(x, residual, weight, bias, stats, dy, dx, *others, run=right(*plan)):  # noqa: B008
-            run(x, residual, weight, bias, stats, dy, dx, *others)
+        def launch(view, x, residual, weight, bias, stats, dy, dx, *others, run=right(*plan)):  # noqa: B008
+            run(view, x, residual, weight, bias, stats, dy, dx, *others)
             dx.neg_()
 
         return launch
