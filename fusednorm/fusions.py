@@ -35,14 +35,22 @@ def _scripted_activation(z: Tensor, name: str | None, negative_slope: float) -> 
     """TorchScript cannot read the table of activations."""
     if name is None:
         return z
-    if name == "relu" or name == "relu6":
-        return F.relu(z) if name == "relu" else F.relu6(z)
-    if name == "gelu" or name == "gelu_tanh":
-        return F.gelu(z, approximate="none" if name == "gelu" else "tanh")
-    if name == "silu" or name == "sigmoid":
-        return F.silu(z) if name == "silu" else torch.sigmoid(z)
-    if name == "leaky_relu" or name == "hardswish":
-        return F.leaky_relu(z, negative_slope) if name == "leaky_relu" else F.hardswish(z)
+    if name == "relu":
+        return F.relu(z)
+    if name == "relu6":
+        return F.relu6(z)
+    if name == "leaky_relu":
+        return F.leaky_relu(z, negative_slope)
+    if name == "hardswish":
+        return F.hardswish(z)
+    if name == "sigmoid":
+        return torch.sigmoid(z)
+    if name == "silu":
+        return F.silu(z)
+    if name == "gelu":
+        return F.gelu(z)
+    if name == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
     raise ValueError("TorchScript has no such activation")
 
 

@@ -37,7 +37,9 @@ def _spread_and_mean(
         dim, unbiased = None, dim
     if not isinstance(keepdim, bool):
         raise TypeError(f"{op}: keepdim must be a bool, not {type(keepdim).__name__}")
-    listed = () if dim is None else tuple(dim) if isinstance(dim, tuple | list) else (dim,)
+    if dim is None:
+        dim = ()
+    listed = tuple(dim) if isinstance(dim, tuple | list) else (dim,)
     for entry in listed:
         checks.is_integer(op, "each dim", entry)
     return moments(MomentsCall(op, listed, _correction(op, unbiased, correction), keepdim), x)

@@ -21,7 +21,8 @@ class Progress:
         text = f"{self.phase}: {self.done} of {self.total}{note and ', '}{note}"
         if self.is_shown:
             is_open = self.on_terminal and self.done < self.total
-            print("\r\x1b[K" * self.on_terminal + text, end="" if is_open else "\n", file=sys.stderr, flush=True)
+            erase = "\r\x1b[K" if self.on_terminal else ""
+            print(erase + text, end="" if is_open else "\n", file=sys.stderr, flush=True)
 
     def advance(self, note: str = "") -> None:
         self.done += 1

@@ -14,7 +14,8 @@ def _described(file: Traversable, prefix: str) -> Iterator[tuple[str, str]]:
     for line in file.read_text(encoding="utf-8").partition("\nhydra:")[0].splitlines():
         if found := _KEY.fullmatch(line):
             indent, key, default, comment = found.groups()
-            section = section if indent else "" if default else f"{key}."
+            if not indent:
+                section = "" if default else f"{key}."
             if default and comment:
                 yield f"{prefix}{section}{key}={default}", comment
 

@@ -123,7 +123,7 @@ def _job(config: DictConfig, folder: Path) -> bool:
 def main() -> None:
     if any(argument.startswith("resume=") for argument in sys.argv) and "resume=null" not in sys.argv:
         # The run's model and data may have keys that the default ones lack, which Hydra would refuse.
-        sys.argv[1:] = ["++" * argument.startswith(("model.", "data.")) + argument for argument in sys.argv[1:]]
+        sys.argv[1:] = [f"++{text}" if text.startswith(("model.", "data.")) else text for text in sys.argv[1:]]
     run_command("train", _job, lambda: keys("train", ("trainer", "norm", "data", "model")), report.in_brief)
 
 

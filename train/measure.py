@@ -59,7 +59,7 @@ def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[
     settings = experiment.settings
     batches = experiment.batches(settings.seeds[0], rank)
     torch.compiler.reset()
-    phase = "timing steps" * (rank == 0)
+    phase = "timing steps" if rank == 0 else ""
     steppers = {
         norm: Stepper(experiment, norm, device, experiment.placed(batches[0], device))
         for norm in with_progress(settings.timed_sides(), "measuring memory", rank == 0)

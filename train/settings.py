@@ -107,7 +107,7 @@ class Optimizer:
     weight_decay: float
 
     def __post_init__(self) -> None:
-        given = ["weight_decay"] + ["lr"] * (self.lr is not None)
+        given = ["weight_decay"] if self.lr is None else ["weight_decay", "lr"]
         at_least(0, "optimizer.", self, *given)
         finite("optimizer.", self, *given)
 
@@ -169,11 +169,13 @@ class Settings:
         """None of them for a built-in model with its hand-placed fusions."""
         if self.one_liners is not None:
             return [name for name in ONE_LINERS if name in self.one_liners]
-        return [] if "_target_" not in self.model else ["convert"] if self.compile else ["convert", "backend"]
+        if "_target_" not in self.model:
+            return []
+        return ["convert"] if self.compile else ["convert", "backend"]
 
     def fits(self) -> list[tuple[str, int]]:
         """The side and the seed of each training."""
-        control = [(CONTROL, self.seeds[0])] * (len(self.norm.names) == 2)
+        control = [(CONTROL, self.seeds[0])] if len(self.norm.names) == 2 else []
         return [(norm, seed) for seed in self.seeds for norm in self.norm.names] + control
 
     def one_liners_of(self, side: str) -> list[str]:

@@ -49,7 +49,8 @@ def _convergence(histories: dict[str, list[History]], control: History, rule: Ve
         f"validation loss differs by {gap:+.4f}, allowed {'+' if rule.allow_better else '±'}{allowed:.4f} ({basis}); "
         f"rounding alone moves torch's by {noise:.4f}"
     )
-    detail += f". {ADVICE}" * (outcome == INCONCLUSIVE)
+    if outcome == INCONCLUSIVE:
+        detail += f". {ADVICE}"
     return _check("convergence", outcome, detail, gap=gap, allowed=allowed, noise=noise)
 
 

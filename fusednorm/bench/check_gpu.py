@@ -93,7 +93,8 @@ def _command(name: str, folder: Path, rehearse: bool, bench_arguments: list[str]
         module, arguments = "pytest", ["-m", "gpu", "-q", "--tb=line", "-rfs", *workers, *arguments]
     else:
         module = f"fusednorm.{step.program}.main"
-        arguments += [*bench_arguments * (step.program == "bench"), f"hydra.run.dir='{folder / name}'"]
+        arguments += bench_arguments if step.program == "bench" else []
+        arguments.append(f"hydra.run.dir='{folder / name}'")
     # -P: in a clone, the source folder would hide the installed package, which alone has the commands.
     return [sys.executable, "-P", "-u", "-m", module, *arguments]
 

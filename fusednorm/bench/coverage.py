@@ -54,7 +54,9 @@ def _required(function: Any) -> list[str]:
 
 def _built(kind: type[nn.Module]) -> nn.Module | None:
     def guess(name: str) -> float:
-        return 1e-6 if "eps" in name else 4 if "group" in name else WIDTH
+        if "eps" in name:
+            return 1e-6
+        return 4 if "group" in name else WIDTH
 
     for arguments in [guess(name) for name in _required(kind.__init__)], [WIDTH], [4, WIDTH]:
         with suppress(Exception):
@@ -75,7 +77,8 @@ def _call_as_a_norm(module: nn.Module) -> Call | None:
     """Arguments that it accepts, if it then ignores the scale of the first."""
     extra = max(0, len(_required(type(module).forward)) - 1)
     for shape in SHAPES:
-        for others in [shape] * extra, [*[shape] * (extra - 1), (2, WIDTH)][-extra:] * bool(extra):
+        with_an_embedding = [*[shape] * (extra - 1), (2, WIDTH)] if extra else []
+        for others in [shape] * extra, with_an_embedding:
             for keywords in {}, {"emb": torch.randn(2, WIDTH)}:
                 with suppress(Exception), torch.no_grad():
                     x, *rest = (torch.randn(size) for size in (shape, *others))

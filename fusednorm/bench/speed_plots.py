@@ -23,7 +23,7 @@ def _draw_speedups(rows: list[Row], clock: str) -> Figure:
                     continue
                 is_large = row["elements"] >= LARGE
                 style: dict[str, Any] = {"color": color, "alpha": 0.7, "ms": 4, "mfc": color if is_large else "none"}
-                axes.plot(ratio.value, place, "o", label=label + ", small input" * (not is_large), **style)
+                axes.plot(ratio.value, place, "o", label=label if is_large else f"{label}, small input", **style)
                 if ratio.low:
                     axes.hlines(place, ratio.low, ratio.high, color, lw=0.6, alpha=0.5)
         axes.axvline(1, color="black", lw=0.8)

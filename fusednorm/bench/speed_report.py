@@ -57,7 +57,7 @@ def add(page: Page, row: Row, peers: list[str]) -> None:
         share = share_of_copy(row, clock) if row["elements"] >= LARGE else None
         cells = [cell for peer in peers for cell in (_time(row, peer, clock), speedup(row, peer, clock) or "-")]
         cells += [f"{share:.0%}" if share else "-", f"{ours / theirs:.2f}" if ours and theirs else "-"]
-        mode = row["mode"] + ", graph" * (clock == "graph")
+        mode = f"{row['mode']}, graph" if clock == "graph" else row["mode"]
         page.row(row["op"], _shape(row), row["dtype"], mode, _time(row, "fused", clock), *cells)
 
 

@@ -43,13 +43,13 @@ def numpy_left_untraced() -> Any:
 
 
 def constant_under_compile(function: F) -> F:
-    """It is `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     cast(Any, function)._dynamo_marked_constant = True
     return function
 
 
 def never_compiled(function: F) -> F:
-    """It is `torch.compiler.disable` for a callback, without importing Dynamo and at no cost for each call."""
+    """Does what `torch.compiler.disable` does for a callback, without importing Dynamo and at no cost for each call."""
     try:
         frames = find("torch._C._dynamo.eval_frame")
         skip = frames._FrameAction.SKIP
@@ -154,29 +154,29 @@ def quiet_fake_tensors() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def surely(condition: Any) -> bool:
-    """False where it depends on a size that only the data will tell."""
+def guard_or_false(condition: Any) -> bool:
+    """Returns the condition, or False where it depends on a size that only the data will tell."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
         return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+    from torch.fx.experimental import symbolic_shapes  # slow to import
 
-    return guard_or_false(condition)
+    return symbolic_shapes.guard_or_false(condition)
 
 
-def always(condition: Any) -> bool:
+def statically_known_true(condition: Any) -> bool:
     """Whether it holds for every size that a compiler allows. It adds no guard, so it suits a choice of speed alone."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
         return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+    from torch.fx.experimental import symbolic_shapes  # slow to import
 
-    return statically_known_true(condition)
+    return symbolic_shapes.statically_known_true(condition)
 
 
 def depends_on_data(sizes: Sequence[Any]) -> bool:
     return any(isinstance(size, torch.SymInt) and not size.node.has_hint() for size in sizes)
 
 
-def likely(number: Any) -> Any:
+def size_hint(number: Any) -> Any:
     """The value that a symbolic number had when it was traced. A size that depends on data counts as 8."""
     if not isinstance(number, torch.SymInt | torch.SymFloat):
         return number

@@ -52,7 +52,7 @@ def essential(path: str, answer: object) -> Any:
 
 
 class Feature:
-    """It is switched off whole, with one warning, if any private name or setting that it needs is gone.
+    """A feature is switched off whole, with one warning, if any private name or setting that it needs is gone.
 
     The names are looked up on first use, since that may import Dynamo.
     """

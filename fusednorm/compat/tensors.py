@@ -47,7 +47,7 @@ def has_own_dispatch(kind: Any) -> bool:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """It is the same for a tensor and its views, also if they are fake."""
+    """Returns a number that a tensor shares with its views, also if they are fake."""
     return tensor.untyped_storage()._cdata
 
 
@@ -90,7 +90,7 @@ def guard_for(tensors: Sequence[Tensor], any_size: Sequence[bool] = ()) -> Calla
 
 
 def empty_strided(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """It goes past the dispatcher, as Inductor's code does. A GPU must be the current one."""
+    """Returns an allocator that skips the dispatcher, as Inductor's code does. A GPU must be the current one."""
     # In deterministic mode, the dispatcher fills new memory.
     if torch.are_deterministic_algorithms_enabled() or (direct := _EMPTY_STRIDED.get(device.type)) is None:
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)

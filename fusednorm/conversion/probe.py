@@ -42,7 +42,7 @@ _findings = WeakIdKeyDictionary()  # by class, and then by likeness
 
 
 def _twin(module: nn.Module, empty: Callable[..., Tensor]) -> nn.Module:
-    """It is unconverted, has no hooks, and holds fake CPU tensors. Those that sharding emptied get a size back."""
+    """Returns an unconverted copy, with no hooks and fake CPU tensors. Those that sharding emptied get a size."""
     width = next((size for size in (getattr(module, name, None) for name in _WIDTH_NAMES) if size), USUAL_WIDTH)
 
     def like(tensor: Tensor | None) -> Tensor | None:

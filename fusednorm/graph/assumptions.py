@@ -70,7 +70,7 @@ class Assumptions:
             self._as_traced[2].append(getattr(Tensor, name))
 
     def add_guards(self, guards: Sequence[Any]) -> list[bool]:
-        """It is Dynamo's `guard_filter_fn`, and keeps every guard."""
+        """Serves as Dynamo's `guard_filter_fn`, and returns True for every guard."""
         for guard in (guard for guard in guards if guard.has_value):
             _refuse_the_unguarded(guard, self.is_given_the_ranks)
             if isinstance(guard.value, FunctionType) and _is_users(guard.value):

@@ -39,7 +39,7 @@ def _checkpointing(buffer_places: set[int], context: dict[str, Any]) -> Callable
     def checkpointed(region: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         buffers = {place: arguments[place] for place in buffer_places}
         others = [None if place in buffers else argument for place, argument in enumerate(arguments)]
-        return checkpoint(lambda *given: region(*map(buffers.get, count(), given)), *others, **options | context)
+        return checkpoint(lambda *inputs: region(*map(buffers.get, count(), inputs)), *others, **options | context)
 
     return checkpointed
 
@@ -126,7 +126,7 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
 
 
 def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
-    """It takes `mode` and `options` as torch's compilers do, and has no use for them."""
+    """Returns the graph with its norms fused. `mode` and `options` are accepted, as by torch's, and ignored."""
     if not compat.FUSING.is_available():
         return _without_fusing(module)
     nodes = [node for region in module.modules() if isinstance(region, fx.GraphModule) for node in region.graph.nodes]

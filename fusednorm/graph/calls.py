@@ -20,14 +20,14 @@ def fused_rows(
     options: Any, moved: int | None, scale: Any, scale_offset: float, shift: Any, *operands: Any, **for_a_compiler: Any
 ) -> Any:
     """The options' shape is only a rank, since sizes may differ between calls. The dimension `moved` goes last."""
-    (op, rank, *others), given = options, RowOperands(*operands)
-    call = RowNormCall(op, given.x.shape[-rank:] if moved is None else (given.x.shape[moved],), *others)
+    (op, rank, *others), tensors = options, RowOperands(*operands)
+    call = RowNormCall(op, tensors.x.shape[-rank:] if moved is None else (tensors.x.shape[moved],), *others)
     if scale is not None or shift is not None:
-        call, given = modulated(call, given, scale, scale_offset, shift)
+        call, tensors = modulated(call, tensors, scale, scale_offset, shift)
     if moved is None:
-        return in_a_graph(call, given, **for_a_compiler)
+        return in_a_graph(call, tensors, **for_a_compiler)
     return in_a_graph(
-        call, RowOperands(*(moved_last(tensor, moved, given.x.dim()) for tensor in given)), **for_a_compiler
+        call, RowOperands(*(moved_last(tensor, moved, tensors.x.dim()) for tensor in tensors)), **for_a_compiler
     ).movedim(-1, moved)
 
 
@@ -35,8 +35,8 @@ def fused_frozen(
     dtype: torch.dtype, options: Any, x: Tensor, residual: Tensor | None, *by_channel: Any, **_: Any
 ) -> Tensor:
     flat = (tensor if tensor is None or tensor.dim() == 1 else tensor.flatten() for tensor in by_channel)
-    call, given = decoded(options, x.to(dtype) if dtype is torch.float64 else x, residual, *flat)
-    return in_a_graph(call._replace(out_dtype=dtype), given)
+    call, tensors = decoded(options, x.to(dtype) if dtype is torch.float64 else x, residual, *flat)
+    return in_a_graph(call._replace(out_dtype=dtype), tensors)
 
 
 def _of_rows(match: Match) -> tuple[Any, ...]:
@@ -66,26 +66,32 @@ def call_for(match: Match) -> tuple[Callable[..., Any], tuple[Any, ...], dict[st
     if match.call is None:
         return fused_rows, _of_rows(match), {}
     call = match.call._replace(activation=match.activation.name, negative_slope=match.activation.negative_slope)
-    arguments = (tuple(call), *match.given._replace(residual=match.residual))
+    arguments = (tuple(call), *match.channel_operands._replace(residual=match.residual))
     if match.op == "frozen_batch_norm":
         return fused_frozen, (match.core.value.dtype, *arguments), {}
     return fused_norm, arguments, {}
 
 
+def _as_a_factor(text: str) -> str:
+    ends_in_a_sum = " + " in text.rpartition(")")[2]
+    return f"({text})" if ends_in_a_sum else text
+
+
 def formula(match: Match) -> str:
     """In a few words, for `explain` and the log."""
     text = f"{match.op}(x)" if match.total is None else f"{match.op}(x + residual)"
-    text += " + residual" * (match.residual is not None and not match.dims)
+    if match.residual is not None and not match.dims:
+        text += " + residual"
     if match.dims and match.dims != (match.x.value.dim() - 1,):
         text = f"{match.op}(x, dim={', '.join(map(str, match.dims))})"
     factors = {"weight": match.weight, "scale": match.scale}
     for (name, term), addend, label in zip(factors.items(), (match.bias, match.shift), ("bias", "shift"), strict=True):
         if term is not None:
             name = "scale" if term.node.follows_input else name
-            text = f"({text})" if " + " in text.rpartition(")")[2] else text
+            text = _as_a_factor(text)
             text += f" * ({term.offset:g} + {name})" if term.offset else f" * {name}"
         if addend is not None:
             text += f" + {'shift' if addend.follows_input else label}"
     if match.gate is not None:
-        return f"{f'({text})' if ' + ' in text.rpartition(')')[2] else text} * {match.activation.name}(gate)"
+        return f"{_as_a_factor(text)} * {match.activation.name}(gate)"
     return text if match.activation.name is None else f"{match.activation.name}({text})"

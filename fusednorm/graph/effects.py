@@ -53,28 +53,32 @@ def _operator_writes(name: str) -> bool:
 
 def written_over(node: fx.Node) -> Any:
     """The argument that an in-place operator writes."""
-    name, given = _name(node), _arguments(node)
-    if given.get("out") is not None:
-        return given["out"]
+    name, arguments = _name(node), _arguments(node)
+    if arguments.get("out") is not None:
+        return arguments["out"]
     is_in_place = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_", "not_", "is_"))
-    if is_in_place or given.get("inplace") or given.get("max_norm") is not None:
-        return given.get("weight") if "embedding" in name else next(iter((*node.args, *node.kwargs.values())), None)
+    if is_in_place or arguments.get("inplace") or arguments.get("max_norm") is not None:
+        return arguments.get("weight") if "embedding" in name else next(iter((*node.args, *node.kwargs.values())), None)
     return None
 
 
 def updated_statistics(node: fx.Node) -> list[Any] | None:
     """Of a norm, which has no other effect; None for any other call. A collective counts as an update."""
     if node.target is fused_norm:
-        call, given = decoded(*cast(Any, node.args))
+        call, operands = decoded(*cast(Any, node.args))
         if not (isinstance(call, ChannelNormCall) and call.from_input):
             return []
-        updates = [buffer for buffer in (given.running_mean, given.running_var, given.batches) if buffer is not None]
-        return updates or [None] * (call.ranks is not None)
+        updates = [
+            buffer for buffer in (operands.running_mean, operands.running_var, operands.batches) if buffer is not None
+        ]
+        if call.ranks is not None and not updates:
+            return [None]  # the collective
+        return updates
     if node.target not in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
         return None
-    given = _arguments(node)
-    updates = given.get("training", given.get("use_input_stats", _name(node) == "instance_norm"))
-    return [given[name] for name in ("running_mean", "running_var") if updates and given.get(name) is not None]
+    arguments = _arguments(node)
+    updates = arguments.get("training", arguments.get("use_input_stats", _name(node) == "instance_norm"))
+    return [arguments[name] for name in ("running_mean", "running_var") if updates and arguments.get(name) is not None]
 
 
 def is_pure(node: fx.Node, value: Any) -> bool:

@@ -19,7 +19,7 @@ from fusednorm.ops.traced import fused_norm
 
 @cache
 def _version() -> str:
-    """It changes with all the code that decides what a call is traced into."""
+    """Returns a hash of all the code that decides what a call is traced into."""
     package = Path(__file__).parents[1]
     paths = [
         path for folder in ("compat", "graph", "kernels", "ops") for path in sorted(package.glob(f"{folder}/*.py"))

@@ -31,7 +31,7 @@ Forward = Callable[..., Any]
 
 
 def _entry_to(forward: Forward) -> Forward:
-    """It has code of its own, since Dynamo keeps its graphs and its limit on them with the code."""
+    """Returns a caller with code of its own, since Dynamo keeps its graphs and its limit on them with the code."""
 
     def entry(module: nn.Module, args: Any, kwargs: Any) -> Any:
         return forward(module, *args, **kwargs) if torch.compiler.is_dynamo_compiling() else _NOT_TRACED
@@ -72,7 +72,7 @@ def reason_for(error: Exception) -> str:
 
 
 class _Traced(Exception):
-    """It is raised in place of running a graph that was only to be read."""
+    """Raised in place of running a graph that was only to be read."""
 
 
 def _stop(*inputs: Any) -> None:

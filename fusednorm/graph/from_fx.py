@@ -28,7 +28,7 @@ _MAY_BE_VIEWS = ("cast", "reshape", "permute", "index")
 
 
 def _excluded() -> None:
-    """It stands for each call in a module that `convert` was told to leave alone."""
+    """Stands in for each call in a module that `convert` was told to leave alone."""
 
 
 def fake_of(node: Any) -> Any:
@@ -77,12 +77,12 @@ class Reading:
         value = fake_of(node)
         if isinstance(value, torch.Size):
             return (self.nodes[node],) * len(value)
-        return compat.likely(value) if compat.is_guardable_float(value) else self.nodes[node]
+        return compat.size_hint(value) if compat.is_guardable_float(value) else self.nodes[node]
 
     def _concrete(self, fake: Any) -> Tensor | None:
         if type(fake) not in compat.TRACED_TENSORS or fake.layout != torch.strided or fake.is_nested:
             return None
-        shape, strides = ([compat.likely(size) for size in sizes] for sizes in (fake.shape, fake.stride()))
+        shape, strides = ([compat.size_hint(size) for size in sizes] for sizes in (fake.shape, fake.stride()))
         with compat.real_tensors(), self._fakes:
             return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
 

@@ -40,10 +40,11 @@ def activation_of(node: Any) -> tuple[Node, Activation] | None:
 
 
 def _other_operand(user: Node, name: str, own: Node) -> Any:
-    """Of a sum or a product, which may be written over `own` but not over the other operand."""
+    """Returns that of a sum or a product, which may be written over `own` but not over the other operand."""
     if user.name != name or len(user.args) != 2 or user.kwargs or (user.writes and user.args[0] is not own):
         return None
-    return user.args[user.args[0] is own]
+    first, second = user.args
+    return second if first is own else first
 
 
 def _is_private(node: Node) -> bool:
@@ -52,7 +53,7 @@ def _is_private(node: Node) -> bool:
 
 
 def _addends(node: Node) -> tuple[Node, ...]:
-    """Of a sum of like tensors, which keeps the dtype that they promote to."""
+    """Returns the two, if this is a sum of like tensors that keeps the dtype which they promote to."""
     if node.name != "add" or len(node.args) != 2 or node.kwargs or not all(map(is_float, (node, *node.args))):
         return ()
     a, b, total = (part.value for part in (*node.args, node))
@@ -64,7 +65,8 @@ def _absorb_residual(match: Match, user: Node) -> bool:
     addends = _addends(user)
     if not addends or match.residual is not None or not has_strides(user.value, match.last.value.stride()):
         return False
-    match.residual = addends[addends[0] is match.last]
+    first, second = addends
+    match.residual = second if first is match.last else first
     return True
 
 
@@ -154,8 +156,8 @@ def _saves_what_is_overwritten(calls: list[Node], match: Match) -> bool:
     """Backward would then refuse to run, where torch's operators may have saved a copy or nothing."""
     if not match.last.needs_gradient:
         return False
-    given = match.given
-    saved = match.operands - ({given.running_mean, given.running_var, given.batches} if given else set())
+    operands = match.channel_operands
+    saved = match.operands - ({operands.running_mean, operands.running_var, operands.batches} if operands else set())
     if match.total is not None:
         saved = saved - {match.x, match.residual} | {match.total}
     elif match.activation.name in (None, "relu"):
@@ -175,7 +177,7 @@ def _saves_a_frozen_norms_input(match: Match) -> bool:
     """A scale and a shift need no input in backward, and a ReLU needs only its result."""
     if match.call is None or match.call.from_input or not match.last.needs_gradient or not match.absorbed:
         return False
-    weight = match.given.weight
+    weight = match.channel_operands.weight
     return (weight is None or not weight.needs_gradient) and match.activation.name not in (None, "relu")
 
 

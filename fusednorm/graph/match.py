@@ -36,7 +36,7 @@ class Match:
     last: Node
     # For the channel norms. Their activation and residual are the match's own.
     call: ChannelNormCall | None = None
-    given: Any = None  # `ChannelOperands` of nodes
+    channel_operands: Any = None  # `ChannelOperands` of nodes
     activation: Activation = NO_ACTIVATION
     # For the row norms: (x̂ * weight + bias) * scale + shift, over `dims`.
     dims: tuple[int, ...] = ()
@@ -57,7 +57,11 @@ class Match:
     @property
     def operands(self) -> set[Node]:
         terms = [term.node for term in (self.weight, self.scale) if term is not None]
-        return set(nodes_in([self.x, self.bias, self.shift, self.gate, self.residual, *terms, self.call, self.given]))
+        return set(
+            nodes_in(
+                [self.x, self.bias, self.shift, self.gate, self.residual, *terms, self.call, self.channel_operands]
+            )
+        )
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -102,13 +106,18 @@ def _reduction(node: Any, name: str) -> tuple[Node, tuple[int, ...]] | None:
     if not (is_float(node) and node.name == name and node.args and is_float(x := node.args[0])):
         return None
     names = ("dim", "keepdim") if name == "mean" else ("dim", "unbiased", "keepdim")
-    given = dict(zip(names, node.args[1:], strict=False)) | {
+    arguments = dict(zip(names, node.args[1:], strict=False)) | {
         {"axis": "dim", "keepdims": "keepdim"}.get(key, key): value for key, value in node.kwargs.items()
     }
-    dim = given.pop("dim", None)
+    dim = arguments.pop("dim", None)
     biased: list[dict[str, Any]] = [{}] if name == "mean" else [{"unbiased": False}, {"correction": 0}]
     dims = (dim,) if type(dim) is int else dim
-    if given.pop("keepdim", False) is not True or given not in biased or not isinstance(dims, tuple | list) or not dims:
+    if (
+        arguments.pop("keepdim", False) is not True
+        or arguments not in biased
+        or not isinstance(dims, tuple | list)
+        or not dims
+    ):
         return None
     if not all(type(d) is int for d in dims):  # Dynamo makes a symbol of one that has changed
         return None
@@ -227,25 +236,25 @@ def _operator(node: Node) -> Match | None:
         return None
     bound = inspect.signature(getattr(F, node.name)).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
-    given = dict(bound.arguments)
-    x, eps = given.pop("input"), given["eps"]
+    arguments = dict(bound.arguments)
+    x, eps = arguments.pop("input"), arguments["eps"]
     if not is_float(x) or not (is_number(eps) and eps >= 0 if eps is not None else node.name == "rms_norm"):
         return None
     if node.name not in ("layer_norm", "rms_norm"):
         call = ChannelNormCall(
             node.name,
             eps,
-            from_input=given.get("training", given.get("use_input_stats", True)),
-            momentum=given.get("momentum", 0.0),
-            groups=given.get("num_groups", 0),
+            from_input=arguments.get("training", arguments.get("use_input_stats", True)),
+            momentum=arguments.get("momentum", 0.0),
+            groups=arguments.get("num_groups", 0),
             contiguous_on_cuda=node.name == "group_norm",
         )
-        operands = ChannelOperands(cast(Any, x), **{name: given.get(name) for name in _BY_CHANNEL})
+        operands = ChannelOperands(cast(Any, x), **{name: arguments.get(name) for name in _BY_CHANNEL})
         return Match(node.name, x, node, node, call, operands)
-    dims = tuple(range(x.value.dim() - len(given["normalized_shape"]), x.value.dim()))
-    weight = None if given["weight"] is None else term_of(given["weight"])
+    dims = tuple(range(x.value.dim() - len(arguments["normalized_shape"]), x.value.dim()))
+    weight = None if arguments["weight"] is None else term_of(arguments["weight"])
     return Match(
-        node.name, unwidened(x), node, node, dims=dims, eps=eps, weight=weight, bias=unwidened(given.get("bias"))
+        node.name, unwidened(x), node, node, dims=dims, eps=eps, weight=weight, bias=unwidened(arguments.get("bias"))
     )
 
 
@@ -253,15 +262,15 @@ def _own_call(node: Node) -> Match | None:
     """A converted module's call, which is found as torch's operator would be."""
     if node.function is not fused_norm or not is_float(node):
         return None
-    call, given = decoded(*node.args)
+    call, operands = decoded(*node.args)
     if isinstance(call, ChannelNormCall):
-        match = Match(call.op, given.x, node, node, call, given, residual=given.residual)
+        match = Match(call.op, operands.x, node, node, call, operands, residual=operands.residual)
     elif is_constant((call.eps, call.weight_offset)) and not call.order:
-        dims = tuple(range(given.x.value.dim() - len(call.normalized_shape), given.x.value.dim()))
+        dims = tuple(range(operands.x.value.dim() - len(call.normalized_shape), operands.x.value.dim()))
         match = Match(
-            call.op, unwidened(given.x), node, node, dims=dims, eps=call.eps, bias=given.bias, gate=given.gate
+            call.op, unwidened(operands.x), node, node, dims=dims, eps=call.eps, bias=operands.bias, gate=operands.gate
         )
-        match.weight = None if given.weight is None else Term(given.weight, call.weight_offset)
+        match.weight = None if operands.weight is None else Term(operands.weight, call.weight_offset)
     else:
         return None
     match.activation = NO_ACTIVATION if call.activation is None else Activation(call.activation, call.negative_slope)

@@ -43,7 +43,7 @@ class ChannelNormCall(NamedTuple):
 
 
 class MomentsCall(NamedTuple):
-    """It gives the variance or its root, and the mean."""
+    """var, std or their forms with the mean. It gives the variance or its root, and the mean."""
 
     op: str
     dims: tuple[int, ...]  # none means all

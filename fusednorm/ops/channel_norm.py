@@ -160,7 +160,7 @@ def _plan(call: ChannelNormCall, operands: ChannelOperands) -> Plan:
         return partial(_with_flat_parameters, call)
     spec = _spec(call, operands, activation, backend)
     strides = strides_in_order(x.shape, spec.order) if spec.order else torch.empty_like(x, device="meta").stride()
-    if not has_strides(x, strides) and compat.surely(x.numel() > 0) and not compat.transforms_active():
+    if not has_strides(x, strides) and compat.guard_or_false(x.numel() > 0) and not compat.transforms_active():
         if not (dispatch.runs_now(path, x) and spec.order and wants_grad(*operands)) or op == "instance_norm":
             return partial(_of_a_copy, call, spec.order)
         spec = spec._replace(copies_input=True)

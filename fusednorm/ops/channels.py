@@ -156,7 +156,7 @@ class ChannelPass:
         self.odd_strides = None if is_usual else result.stride()
 
     def _geometry(self, size: torch.Size) -> Geometry | None:
-        """It is None if the parameters do not suit that shape."""
+        """Returns None if the parameters do not suit that shape."""
         shape = tuple(size)
         if self.channels not in (None, shape[1]):
             return None
@@ -230,7 +230,7 @@ class ChannelBackward(ChannelPass):
 
 
 class ChannelRebuild(ChannelPass):
-    """It uses the saved statistics, so that nothing is measured, updated or exchanged again.
+    """Makes y again from the saved statistics, so that nothing is measured, updated or exchanged again.
 
     Given a `later_activation`, that and any residual were torch's own operators in forward.
     """

@@ -49,11 +49,11 @@ def extent(tensor: Tensor) -> int:
     return (last_element + 1) * tensor.itemsize
 
 
-def memory(given: Any) -> None:
+def memory(operands: Any) -> None:
     """Sharding and offloading libraries shrink a tensor's storage, and leave its shape."""
     if compat.is_jit_tracing():  # which would record the sizes read here
         return
-    for name, value in zip(given._fields, given, strict=True):
+    for name, value in zip(operands._fields, operands, strict=True):
         if isinstance(value, Tensor) and (tensor := compat.with_memory(value)) is not None and tensor.numel():
             held, needed = tensor.untyped_storage().nbytes(), tensor.storage_offset() * tensor.itemsize + extent(tensor)
             if held < needed:
@@ -139,7 +139,7 @@ def parameter_shape(op: str, name: str, x: Tensor, shape: Sequence[int], rank: i
 
 
 def several_values(op: str, x: Tensor, channels: int) -> None:
-    if channels and compat.surely(x.numel() == channels):
+    if channels and compat.guard_or_false(x.numel() == channels):
         raise ValueError(f"{op}: Expected more than 1 value per channel when training, got input size {x.shape}")
 
 

@@ -173,29 +173,31 @@ def _forward_route(x: Tensor, tensors: Sequence[Tensor], collective: bool, takes
         return Route(Path.TORCH, "torch", "the input is complex")
     if backend == "reference":
         return Route(Path.REFERENCE, backend, reason)
-    if not collective and compat.surely(x.numel() == 0):
+    if not collective and compat.guard_or_false(x.numel() == 0):
         return Route(Path.REFERENCE, backend, "the input is empty")
     return _towards_kernels(backend, reason, tensors)
 
 
 def _logged(op: str, x: Tensor, chosen: Route) -> Route:
     if not torch.compiler.is_dynamo_compiling() and logger.isEnabledFor(logging.DEBUG):
-        how = f"{chosen.backend} " * (chosen.path in (Path.KERNELS, Path.CUSTOM_OP)) + chosen.path.value
+        how = chosen.path.value
+        if chosen.path in (Path.KERNELS, Path.CUSTOM_OP):
+            how = f"{chosen.backend} {how}"
         shape = "nested" if x.is_nested else list(x.shape)
         logger.debug("%s of %s %s on %s takes %s: %s", op, x.dtype, shape, x.device, how, chosen.reason)
     return chosen
 
 
 def route(
-    op: str, given: Any,
+    op: str, operands: Any,
     collective: bool = False, takes_complex: bool = False, pointwise: bool = False,
 ) -> Route:  # fmt: skip
     """In a `collective` call, a rank whose input is empty must still do what the other ranks do.
 
     A `pointwise` one takes no statistics.
     """
-    checks.tensors(op, **given._asdict())
-    x, tensors = given.x, [tensor for tensor in given if tensor is not None]
+    checks.tensors(op, **operands._asdict())
+    x, tensors = operands.x, [tensor for tensor in operands if tensor is not None]
     chosen = _forward_route(x, tensors, collective, takes_complex)
     if chosen.path is Path.CUSTOM_OP and choice.in_graph and type(x) in compat.TRACED_TENSORS and not collective:
         reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x)
@@ -214,15 +216,15 @@ def runs_now(path: Path, x: Tensor) -> bool:
     )
 
 
-def has_plain_operands(given: Any) -> bool:
+def has_plain_operands(operands: Any) -> bool:
     """Whether the kernels could run on them here and now."""
-    tensors = [tensor for tensor in given if tensor is not None]
+    tensors = [tensor for tensor in operands if tensor is not None]
     return not _foreign(tensors) and _towards_kernels("", "", tensors).path is Path.KERNELS
 
 
-def route_backward(op: str, backend: str, given: Any) -> Route:
+def route_backward(op: str, backend: str, operands: Any) -> Route:
     """The back end is that of forward."""
-    x, tensors = given.x, [tensor for tensor in given if tensor is not None]
+    x, tensors = operands.x, [tensor for tensor in operands if tensor is not None]
     if torch.is_grad_enabled():
         chosen = Route(Path.REFERENCE, backend, "the gradients must themselves be differentiable")
     elif foreign := _foreign(tensors):

@@ -21,18 +21,22 @@ def _count(x: Tensor, dims: Dims) -> int:
     return math.prod([x.shape[dim] for dim in dims])
 
 
-def _measure(x: Tensor, pivot: Tensor | None, dims: Dims, eps: float, scales: bool) -> tuple[Any, Tensor]:
-    """The mean's distance from the pivot, and rstd. With no pivot, x is not centred."""
+def _measure(x: Tensor, pivot: Tensor | None, dims: Dims, eps: float, has_float32_range: bool) -> tuple[Any, Tensor]:
+    """Returns the mean's distance from the pivot, and rstd. With no pivot, x is not centred."""
     # The pivot comes first: Inductor fuses the next sweep into this one only if its last read of x is the whole one.
     d = x if pivot is None else -pivot + x
     variance, shift = ((d * d).mean(dims, True), None) if pivot is None else torch.var_mean(d, dims, False, True)
     rstd = (variance + eps).rsqrt()
     # No branch on values is possible, so the scaled sums are always taken, in the same sweep.
-    unfit = {SHRINK: ~(variance < MOST_SQUARES), GROW: variance + eps < LEAST_VARIANCE}
-    for scale in (SHRINK, GROW)[: scales * (1 + (eps < LEAST_VARIANCE))]:
+    rows_by_scale = {}
+    if has_float32_range:
+        rows_by_scale[SHRINK] = ~(variance < MOST_SQUARES)
+    if has_float32_range and eps < LEAST_VARIANCE:
+        rows_by_scale[GROW] = variance + eps < LEAST_VARIANCE
+    for scale, rows in rows_by_scale.items():
         scaled = (d * scale).square().mean(dims, True)
         scaled = scaled if shift is None else (scaled - (shift * scale).square()).clamp(min=0)
-        rstd = torch.where(unfit[scale], (scaled + eps * scale * scale).rsqrt() * scale, rstd)
+        rstd = torch.where(rows, (scaled + eps * scale * scale).rsqrt() * scale, rstd)
     return shift, rstd
 
 

@@ -15,7 +15,7 @@ def _channels_last(x: Tensor) -> Order:
 
 
 def _suggested(x: Tensor) -> Order:
-    """It is channels_last where the strides grow in that order, with gaps or without, and that is no accident."""
+    """Returns the order of `suggest_memory_format`: channels_last if the strides grow that way, even with gaps."""
     natural = tuple(range(x.dim()))
     if x.dim() not in (4, 5) or x.stride(1) == 0:
         return natural
@@ -31,12 +31,14 @@ def of_row_norm(call: RowNormCall, x: Tensor) -> Order:
     return call.order or (tuple(range(x.dim())) if call.centers or x.is_contiguous() else _suggested(x))
 
 
-def of_channel_norm(call: ChannelNormCall, given: ChannelOperands) -> Order:
-    x, natural = given.x, tuple(range(given.x.dim()))
+def of_channel_norm(call: ChannelNormCall, operands: ChannelOperands) -> Order:
+    x, natural = operands.x, tuple(range(operands.x.dim()))
     if call.op == "instance_norm" or (call.contiguous_on_cuda and x.is_cuda):
         return natural
     if call.op == "batch_norm" and x.is_cuda:
-        uses_cudnn = call.ranks is None and compat.uses_cudnn(x, given.weight, given.bias, call.from_input, call.eps)
+        uses_cudnn = call.ranks is None and compat.uses_cudnn(
+            x, operands.weight, operands.bias, call.from_input, call.eps
+        )
         return _suggested(x) if uses_cudnn else LIKE_THE_INPUT
     if call.op == "batch_norm" and x.is_contiguous():
         return natural

@@ -268,7 +268,9 @@ def _plan(call: MomentsCall, operands: Operands) -> Plan:
     if not dims:
         return partial(_of_a_scalar, call)
     count = math.prod([x.shape[d] for d in dims])
-    keeps_stats = not (compat.surely(count > 0) and compat.always(count <= SHORT_REDUCTION.get(backend, 0)))
+    keeps_stats = not (
+        compat.guard_or_false(count > 0) and compat.statically_known_true(count <= SHORT_REDUCTION.get(backend, 0))
+    )
     spec = MomentSpec(op, dims, call.correction, op.startswith("std"), call.keepdim, backend, keeps_stats)
     plan: Plan = partial(_in_plain_torch, spec)
     if path is not Path.REFERENCE:

@@ -45,9 +45,9 @@ def _row_operator(call: RowNormCall, x: Tensor, weight: Tensor | None, bias: Ten
     return F.rms_norm(x, call.normalized_shape, weight, call.eps)
 
 
-def row_norm(call: RowNormCall, activation: Activation, given: RowOperands) -> Tensor:
-    """It ignores the residual, which the caller adds."""
-    (x, _, weight, bias, gate), out_dtype, wide = given, call.out_dtype, accumulator(given.x.dtype)
+def row_norm(call: RowNormCall, activation: Activation, operands: RowOperands) -> Tensor:
+    """Returns y. The caller has added any residual to x already."""
+    (x, _, weight, bias, gate), out_dtype, wide = operands, call.out_dtype, accumulator(operands.x.dtype)
     has_more_dims = any(p is not None and p.dim() != len(call.normalized_shape) for p in (weight, bias))
     if gate is not None or (bias is not None and not call.centers) or has_more_dims:
         xhat = _row_operator(call, _as(x, wide), None, None)
@@ -61,8 +61,8 @@ def row_norm(call: RowNormCall, activation: Activation, given: RowOperands) -> T
     return _as(activate(_row_operator(call, x, weight, bias), activation), out_dtype)
 
 
-def channel_norm(call: ChannelNormCall, activation: Activation, given: ChannelOperands) -> Tensor:
-    x, residual, weight, bias, mean, var, batches = given
+def channel_norm(call: ChannelNormCall, activation: Activation, operands: ChannelOperands) -> Tensor:
+    x, residual, weight, bias, mean, var, batches = operands
     x = _as(x, call.out_dtype)
     if is_mixed := _is_mixed(x, weight, bias, mean, var):
         wide = accumulator(x.dtype)
@@ -74,7 +74,7 @@ def channel_norm(call: ChannelNormCall, activation: Activation, given: ChannelOp
         operator = F.batch_norm if call.op == "batch_norm" else F.instance_norm
         rate: Any = call.momentum if batches is None else 1 / float(batches)
         y = operator(x, mean, var, weight, bias, call.from_input, rate, call.eps)
-    for buffer, updated in (given.running_mean, mean), (given.running_var, var):
+    for buffer, updated in (operands.running_mean, mean), (operands.running_var, var):
         if call.from_input and buffer is not None and updated is not None and updated is not buffer:
             buffer.copy_(updated)
     return activate(y if residual is None else y + residual, activation)

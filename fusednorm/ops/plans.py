@@ -62,7 +62,7 @@ def _is_a_batch_of_one(shape: tuple[int, ...], strides: Strides) -> bool:
 
 
 def layout_key(x: Tensor, shape: tuple[int, ...]) -> Hashable:
-    """It is the same for dense tensors whose dimensions lie in one order, and are empty or of size 1 alike.
+    """Returns a key that dense tensors share if their dimensions lie in one order, and are empty or of size 1 alike.
 
     A batch of one counts as any other.
     """

@@ -66,12 +66,12 @@ def _standardized(x: Tensor, stats: Tensor, eps: float, ranks: str) -> reference
     return reference.Standardized(xhat, pull_back, moments_in(stats))
 
 
-def gradients(spec: ChannelSpec, wants_dx: bool, given: ChannelBackwardOperands) -> Sequence[Tensor]:
+def gradients(spec: ChannelSpec, wants_dx: bool, operands: ChannelBackwardOperands) -> Sequence[Tensor]:
     assert spec.ranks is not None
-    standardized = _standardized(given.x, given.stats, spec.eps, spec.ranks)
+    standardized = _standardized(operands.x, operands.stats, spec.eps, spec.ranks)
     if not wants_dx:  # the kernels then take no collective either
         standardized = standardized._replace(pull_back=lambda g: g)
-    return reference.channel_norm_backward(standardized, given, spec.applied)
+    return reference.channel_norm_backward(standardized, operands, spec.applied)
 
 
 class Normalized(torch.autograd.Function):

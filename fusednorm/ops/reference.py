@@ -142,10 +142,10 @@ def row_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor
 
 
 def row_norm_backward(
-    given: RowBackwardOperands, parameter_shape: tuple[int, ...], formula: RowFormula
+    operands: RowBackwardOperands, parameter_shape: tuple[int, ...], formula: RowFormula
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """dx, dweight, dbias and dgate, in the precision of the accumulator."""
-    x, weight, bias, gate, _, dy, _ = given
+    x, weight, bias, gate, _, dy, _ = operands
     rank, center, eps, weight_offset, activation, floor = formula
     xhat, pull_back, *_ = _standardize(x, tuple(range(-rank, 0)), eps, center, floor)
     g, dgate = dy.to(xhat.dtype), None
@@ -188,10 +188,10 @@ def channel_affine(xhat: Tensor, weight: Tensor | None, bias: Tensor | None, res
 
 
 def channel_norm_backward(
-    standardized: Standardized, given: ChannelBackwardOperands, activation: Activation
+    standardized: Standardized, operands: ChannelBackwardOperands, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dx, dresidual, dweight and dbias, in the precision of the accumulator."""
-    _, residual, weight, bias, _, dy = given
+    _, residual, weight, bias, _, dy = operands
     xhat, pull_back, _, drift = standardized
     g, dims = dy.to(xhat.dtype), (0, *range(2, dy.dim()))
     if activation.name is not None:

@@ -206,7 +206,7 @@ class _SumFunction(torch.autograd.Function):
 
 
 class _Computed(NamedTuple):
-    """It stands for the plan of a norm whose results are computed already."""
+    """Stands in for the plan of a norm whose results are computed already."""
 
     y: Tensor
     stats: Tensor

@@ -164,7 +164,7 @@ def _plan(call: RowNormCall, operands: RowOperands) -> Plan:
     if not (
         dispatch.is_recomputed_by_a_compiler(operands.x)
         and operands.x.dim()
-        and compat.surely(operands.x.shape[-1] > 1)
+        and compat.guard_or_false(operands.x.shape[-1] > 1)
     ):
         return _plan_once(call, operands)
     return partial(_recomputed if operands.residual is None else _adding_first, call)

@@ -154,7 +154,7 @@ class _RowPass:
             self.norm = ColumnNorm(spec.center, spec.eps, spec.weight_offset, largest_rstd)
 
     def _geometry(self, size: torch.Size, x: Strides, gate: Strides | None, dy: Strides | None) -> Geometry | None:
-        """From the input's shape and three operands' strides. It is None if the parameters do not suit that shape."""
+        """Takes a shape and three operands' strides. Returns None if the parameters do not suit that shape."""
         spec, shape, rank = self.spec, tuple(size), self.spec.rank
         parameters = spec.parameter_shape
         if shape[-len(parameters) :] != parameters and not _broadcasts(parameters, shape, rank):

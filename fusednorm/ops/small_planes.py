@@ -38,7 +38,7 @@ def need_no_statistics(x: Tensor, spec: ChannelSpec) -> bool:
     plane = math.prod(x.shape[2:])
     # Where a group's values lie side by side, the row passes overtake it sooner.
     most = SHORT_PLANE if spec.order == tuple(range(x.dim())) else SHORT_GROUP
-    return all(map(compat.always, [plane <= SHORT_PLANE, plane * (x.shape[1] // spec.groups) <= most]))
+    return all(map(compat.statically_known_true, [plane <= SHORT_PLANE, plane * (x.shape[1] // spec.groups) <= most]))
 
 
 def suit_rows(operands: ChannelOperands, spec: ChannelSpec) -> bool:
