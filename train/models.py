@@ -1,5 +1,7 @@
 """The models. With either norm they have the same state_dict, and the same weights for a seed."""
 
+import math
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -24,6 +26,13 @@ class _TorchNormRelu(nn.Module):
         return (y if residual is None else y.add_(residual)).relu_()
 
 
+class GroupNormSiLU(nn.GroupNorm):
+    """A norm that applies its own activation, as timm's do."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.silu(super().forward(input))
+
+
 @dataclass(frozen=True)
 class Norms:
     """Makes the norm layers of one contender."""
@@ -37,6 +46,12 @@ class Norms:
 
     def batch_relu(self, channels: int, flat: bool = False) -> nn.Module:
         return (fusednorm.NormActivation if self.fused else _TorchNormRelu)(self.batch(channels, flat))
+
+    def group_silu(self, channels: int) -> nn.Module:
+        groups = math.gcd(channels, 4)
+        if self.fused:
+            return fusednorm.NormActivation(fusednorm.GroupNorm(groups, channels), "silu")
+        return nn.Sequential(OrderedDict(norm=GroupNormSiLU(groups, channels)))  # for the same keys in the state_dict
 
     def add_layer(self, width: int) -> nn.Module:
         # Around torch's LayerNorm, AddNorm is a plain addition and a call.
@@ -95,13 +110,13 @@ class ResNet:
 
 
 class InvertedResidual(nn.Module):
-    """MobileNetV2's block (Sandler and others, 2018)."""
+    """MobileNetV2's block (Sandler and others, 2018), with GroupNorm and SiLU inside."""
 
     def __init__(self, norms: Norms, width: int, expansion: int) -> None:
         super().__init__()
         wide = width * expansion
-        self.expand = nn.Sequential(_conv(width, wide, 1), norms.batch_relu(wide))
-        self.mix = nn.Sequential(nn.Conv2d(wide, wide, 3, padding=1, groups=wide, bias=False), norms.batch_relu(wide))
+        self.expand = nn.Sequential(_conv(width, wide, 1), norms.group_silu(wide))
+        self.mix = nn.Sequential(nn.Conv2d(wide, wide, 3, padding=1, groups=wide, bias=False), norms.group_silu(wide))
         self.project = nn.Sequential(_conv(wide, width, 1), norms.batch(width))
 
     def forward(self, x: Tensor) -> Tensor:

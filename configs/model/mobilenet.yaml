@@ -1,5 +1,5 @@
 name: mobilenet       # the built-in family: mobilenet, resnet, mlp or gpt
-width: 16             # channels between the blocks
-blocks: 4             # inverted residual blocks
+width: 8              # channels between the blocks
+blocks: 3             # inverted residual blocks
 expansion: 4          # how many times wider a block is inside
 side: 16              # of the images that the blocks work on

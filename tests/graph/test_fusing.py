@@ -283,4 +283,4 @@ import torch
 model = torch.compile(torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.ReLU()), backend="fusednorm")
 print(type(model(torch.ones(2, 4)).grad_fn).__name__)
 """
-    assert run_python("-c", program).stdout == "FusedRowNormBackward\n"
+    assert run_python("-c", program).stdout == "RowNormFunctionBackward\n"
