@@ -292,6 +292,4 @@ _plans = Plans(_plan, _key, Operands)
 
 def moments(call: MomentsCall, x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the variance or its root, and the mean."""
-    if torch.compiler.is_dynamo_compiling():
-        return _plan(call, Operands(x))(x)
     return _plans.find(call, x)(x)

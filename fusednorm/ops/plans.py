@@ -25,7 +25,7 @@ _SIZED_BY_THE_INPUT = {"x", "residual", "gate", "stats", "dy", "dtotal", "dsprea
 _SAVED_OPERANDS = ("x", "residual", "weight", "bias", "gate")
 
 Plan = Callable[..., Any]
-_is_grad_enabled = torch.is_grad_enabled
+_is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
 _caches: WeakSet["Plans"] = WeakSet()
 
 
@@ -95,6 +95,8 @@ class Plans:
 
     def find(self, call: Any, *operands: Any) -> Plan:
         """Returns the plan for a call, whose operands it has seen to have their memory."""
+        if _is_dynamo_compiling():  # as it is in backward too, under compiled autograd
+            return self.planner(call, self.record(*operands))
         if type(operands[0]) not in PLAIN_TENSORS:  # its sizes may be symbols
             return self._new_plan(call, operands, None)
         try:

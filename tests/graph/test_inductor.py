@@ -100,11 +100,12 @@ def test_a_number_of_rows_that_depends_on_data(cpu, name):
         assert_near(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (got, want)), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["LayerNorm", "BatchNorm1d"])
+@pytest.mark.parametrize("name", ["LayerNorm", "BatchNorm1d", "var"])
 def test_compiled_autograd_captures_the_backward_of_an_eager_forward(cpu, name):
     x, gradients = randn(4, 8), []
-    for library in fusednorm, nn:
-        loss = getattr(library, name)(8)(leaf := x.clone().requires_grad_()).sin().sum()
+    for library in fusednorm, torch if name == "var" else nn:
+        function = library.var if name == "var" else getattr(library, name)(8)
+        loss = function(leaf := x.clone().requires_grad_()).sin().sum()
         capture = torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True))
         with primitive_calls() as calls, capture:
             loss.backward()
