@@ -29,7 +29,7 @@ def _smoothed(values: list[float]) -> np.ndarray:
 
 def _draw_losses(train: Axes, validation: Axes, histories: dict[str, list[History]]) -> None:
     for side, runs in histories.items():
-        style = LINES[side] | {"color": COLORS[side]}
+        style: dict[str, Any] = LINES[side] | {"color": COLORS[side]}
         for run in runs:
             train.plot(range(1, len(run.train_loss) + 1), _smoothed(run.train_loss), **style)
             steps, losses, _ = zip(*run.validation, strict=True)

@@ -115,7 +115,7 @@ def in_brief(results: dict[str, Any]) -> dict[str, str]:
 
 def _show_columns(page: Page, columns: dict[str, dict[str, str]]) -> None:
     """Each column maps the labels of the rows to its cells."""
-    labels = list(max(columns.values(), key=len))
+    labels = max((list(cells) for cells in columns.values()), key=len)
     headings = [heading.ljust(max(map(len, cells.values()))) for heading, cells in columns.items()]
     page.table(" " * max(map(len, labels)), *headings)
     for label in labels:

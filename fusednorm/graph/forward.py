@@ -122,7 +122,7 @@ def _can_be_traced(values: tuple[Any, ...]) -> bool:
 
 def _kind_of_call(module: nn.Module, values: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     modes = module.training, torch.is_grad_enabled(), compat.any_autocast_enabled()
-    kinds = [(type(v), v.dtype, v.dim()) if isinstance(v, Tensor) else type(v) for v in values]
+    kinds: list[Any] = [(type(v), v.dtype, v.dim()) if isinstance(v, Tensor) else type(v) for v in values]
     return modes, tuple(kwargs), tuple(kinds)
 
 
