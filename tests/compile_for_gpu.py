@@ -179,6 +179,7 @@ def main(arch):
             scalars = [numbers[name] for name in launcher.numbers]
             code = launcher.function[(programs,)](*tensors, *scalars, *build.constants, num_warps=build.warps)
             ours, tritons = map(as_the_driver_sees, StubLauncher.calls[-2:])
+            StubLauncher.calls.clear()  # a tensor that is still held is not dropped, and so not rebuilt
             is_same_code = code is build.compiled or code in build.misaligned.values()
             report.append(describe(build, code, programs, tensors) | {"same_launch": ours == tritons and is_same_code})
 

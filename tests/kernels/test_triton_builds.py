@@ -86,7 +86,7 @@ def test_no_load_of_a_row_waits_for_its_reduction():
 @on_sm_90
 def test_7x7_planes_get_wide_loads():
     packed = [entry for entry in launches("90") if entry["options"].get("PLANES") == 8]
-    assert len({entry["kernel"] for entry in packed}) == 4 and all(entry["wide_loads"] for entry in packed)
+    assert len({entry["kernel"] for entry in packed}) == 5 and all(entry["wide_loads"] for entry in packed)
 
 
 @on_sm_90

@@ -155,12 +155,12 @@ def test_timing_takes_turns_and_leaves_out_warm_up(tmp_path, monkeypatch):
     turns = []
 
     def step(self, batch):
-        turns.append(self.norm == "fused")
-        return 1000.0 if len(turns) <= 2 else 3.0
+        turns.append(self.norm)
+        return 1000.0 if len(turns) <= 3 else 3.0
 
     monkeypatch.setattr(Stepper, "timed_step", step)
     results = train(tmp_path)
-    assert [sorted(turns[start : start + 2]) for start in (0, 2, 4)] == [[False, True]] * 3
+    assert [sorted(turns[start : start + 3]) for start in (0, 3, 6)] == [["fused", "torch", "without_recomputing"]] * 3
     assert results["fused"]["step_ms_quartiles"] == [3, 3] and results["torch"]["throughput"] == pytest.approx(8000 / 3)
 
 
