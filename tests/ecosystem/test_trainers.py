@@ -15,7 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::Deprec
 
 
 def rebuilds(calls):
-    return sum(name.endswith("forward") for name in calls) - sum(name.endswith("backward") for name in calls)
+    results = sum(name.endswith(("forward", "rebuild")) for name in calls)
+    return results - sum(name.endswith("backward") for name in calls)
 
 
 @pytest.mark.slow
