@@ -81,9 +81,9 @@ def _check_that_all_are_classes(root: Path) -> None:
             f"each of {', '.join(names[:5])} in {root} holds the folders {shared[0]} and {shared[1]}, "
             "so the classes are unclear. Use CLASS/, or train/CLASS/ and val/CLASS/"
         )
-    has_train = any(name.lower() in TRAINING for name in names)
+    are_all_splits = all(name.lower() in TRAINING + HELD_OUT for name in names)
     for folder in _named(root, HELD_OUT):
-        is_named_as_a_split = folder.name.lower() in (HELD_OUT if has_train else ("val", "validation"))
+        is_named_as_a_split = are_all_splits or folder.name.lower() in ("val", "validation")
         if is_named_as_a_split or set(names).intersection(_folder_names(folder)):
             raise UsageError(
                 f"{folder} looks like a split, but there is no train/ with 2 or more class folders beside it. "
