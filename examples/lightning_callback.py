@@ -15,7 +15,11 @@ from fusednorm.lightning import ConvertNorms
 class Classifier(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(576, 10))
+        self.net = nn.Sequential(
+            *(nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU()),
+            *(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(256, 10)),
+        )
 
     def training_step(self, batch: list[Tensor], index: int) -> Tensor:
         images, labels = batch

@@ -265,5 +265,5 @@ def test_it_ends_with_what_is_still_held(cpu, checkpoints):
     if not checkpoints:
         assert [line.split()[:2] for line in repr(table).splitlines()[-2:]] == [
             ["Gelu", "1.0"],
-            ["FusedRowNorm", "0.5"],
+            ["RowNormFunction", "0.5"],
         ]

@@ -49,7 +49,7 @@ def test_the_default_run_shows_each_line_with_its_step_and_peak(cpu, tmp_path, c
     headings, peaks = (next(line for line in lines if text in line).split("|")[2:5] for text in ("torch.nn", "peak of"))
     assert [text.strip() for text in headings] == ["torch.nn", "convert(model)", "convert(model, recompute=True)"]
     theirs, converted, ours = (results[side]["step_peak_bytes"] for side in ("torch", "without_recomputing", "fused"))
-    assert ours < 0.7 * theirs and converted == pytest.approx(theirs, rel=0.02)
+    assert ours < 0.55 * theirs < converted < 0.8 * theirs
     assert [float(text.split()[0]) for text in peaks] == [round(peak / 2**20, 1) for peak in (theirs, converted, ours)]
 
 

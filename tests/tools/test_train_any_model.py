@@ -16,6 +16,7 @@ class Net(nn.Module):
     def __init__(self, channels, classes):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(channels, 16, 1), nn.GroupNorm(2, 16), nn.SiLU(), nn.Conv2d(16, 1, 1))
+        self.body.append(nn.GroupNorm(1, 1))  # what follows the last norm is kept
         self.head, self.unused = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(64, classes)), nn.Linear(1, 1)
     def forward(self, x):
         return self.head(self.body(x)), "more"

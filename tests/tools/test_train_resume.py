@@ -129,7 +129,7 @@ def test_a_setting_may_be_repeated(workspace, repeated):
 
 
 @pytest.mark.parametrize(
-    "changed", ["batch_size=128", "model.layers=3", "norm=both", "experiment=digits", "model.colour=1"]
+    "changed", ["batch_size=128", "model.layers=3", "norm=both", "experiment=offset", "model.colour=1"]
 )
 def test_a_changed_setting_is_named(workspace, changed):
     assert resume(changed).endswith(f"drop {changed}")
