@@ -15,6 +15,7 @@ models: ["*"]         # for task=models: names from the list below
 setups: ["*"]         # for task=models: names from the list below
 precision: bf16-mixed # for task=models: bf16-mixed or 32-true
 batch_size: null      # for task=models: null takes one that suits the model and the device
+channels_last: false  # for task=models: images and convolutions' weights take that layout
 largest_batch: false  # for task=models, on a GPU: also find the largest batch that fits
 
 hydra:

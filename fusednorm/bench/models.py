@@ -57,12 +57,20 @@ def _checkpointed(forward: Callable[..., Any], options: dict[str, Any], *argumen
     return checkpoint(partial(forward, **keywords), *arguments, **options)
 
 
+def _laid_out(tensor: Tensor, settings: Settings) -> Tensor:
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if settings.channels_last else {}
+    return tensor.to(memory_format=layouts.get(tensor.dim(), torch.preserve_format))
+
+
 class Training:
     """One setup of one model. All setups start from the same weights, and see the same batches and dropout."""
 
-    def __init__(self, public: PublicModel, setup: str, batches: list[Any], device: torch.device, mixed: bool) -> None:
-        self.public, self.batches, self.device, self.mixed = public, batches, device, mixed
-        model = public.model().to(device)
+    def __init__(self, public: PublicModel, setup: str, batches: list[Any], settings: Settings) -> None:
+        self.public, self.batches = public, batches
+        self.device, self.mixed = settings.torch_device(), settings.precision == "bf16-mixed"
+        model = public.model().to(self.device)
+        for parameter in model.parameters():
+            parameter.data = _laid_out(parameter.data, settings)
         if setup in OURS:
             fusednorm.convert(model, recompute=setup.endswith("recompute"))
         if setup in ("checkpointing", "selective"):
@@ -103,10 +111,11 @@ class Training:
 def _measure(public: PublicModel, size: int, settings: Settings) -> dict[str, dict[str, Any]]:
     torch.compiler.reset()
     device, entries, trainings = settings.torch_device(), dict[str, dict[str, Any]](), {}
-    batches = [public.batch(size, device, seed) for seed in range(BATCHES)]
+    drawn = (public.batch(size, device, seed) for seed in range(BATCHES))
+    batches = [([_laid_out(x, settings) for x in arguments], target) for arguments, target in drawn]
     for setup in settings.setups:
         try:
-            training = Training(public, setup, batches, device, settings.precision == "bf16-mixed")
+            training = Training(public, setup, batches, settings)
             first, *_ = (training.microseconds() for _ in range(WARMUP_STEPS))
             trainings[setup], entries[setup] = training, {"first_step_s": first / 1e6}
         except Exception as error:
@@ -139,7 +148,7 @@ def _largest_batch(public: PublicModel, setup: str, size: int, settings: Setting
     """Alone on the device. A batch may also be too large for an operator's indices, so the limit is named."""
     torch.compiler.reset()
     device, limits = settings.torch_device(), []
-    training = Training(public, setup, [], device, settings.precision == "bf16-mixed")
+    training = Training(public, setup, [], settings)
     arguments, target = public.batch(1, device)
 
     def fits(size: int) -> bool:
@@ -149,6 +158,7 @@ def _largest_batch(public: PublicModel, setup: str, size: int, settings: Setting
         torch.cuda.empty_cache()
         try:
             *inputs, targets = (tensor.expand(size, *tensor.shape[1:]).clone() for tensor in (*arguments, target))
+            inputs = [_laid_out(x, settings) for x in inputs]
             training.batches = [(inputs, targets)]
             training.microseconds()
         except RuntimeError as error:
@@ -208,9 +218,9 @@ def _summarize(page: Page, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
-    rows = results.setdefault("rows", [])
+    rows, layout = results.setdefault("rows", []), " and channels_last" if settings.channels_last else ""
     page.paragraph(
-        f"A step is forward, backward and SGD, in {settings.precision}. Speed-ups and shares are of torch eager's. "
+        f"A step is forward, backward and SGD, in {settings.precision}{layout}. Speed-ups and shares are of torch eager's. "
         "Memory is what the step allocates: held after forward, and at its peak."
     )
     memories = (f"{kind}, MiB".ljust(12) for kind in ("held", "peak"))

@@ -46,6 +46,7 @@ class Settings:
     setups: list[str]
     precision: str
     batch_size: int | None
+    channels_last: bool
     largest_batch: bool
 
     def __post_init__(self) -> None:
