@@ -106,8 +106,7 @@ def outcome(seed, around):
     return found
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (100, 200, 300))])
-def test_random_graphs_keep_their_bits(cpu, first):
+def assert_same_bits(first):
     checksums = refusals = 0
     for seed in range(first, first + 100):
         want = outcome(seed, contextlib.nullcontext)
@@ -116,3 +115,15 @@ def test_random_graphs_keep_their_bits(cpu, first):
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True, msg=lambda text, n=seed: f"{n}: {text}")
         checksums, refusals = checksums + calls.count("checksum"), refusals + (want is None)
     assert checksums > 500 and refusals < 50
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (100, 200, 300))])
+def test_random_graphs_keep_their_bits(cpu, first):
+    assert_same_bits(first)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow to interpret")
+def test_random_graphs_keep_their_bits_on_a_gpu(triton, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert_same_bits(0)
