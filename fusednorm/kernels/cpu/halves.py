@@ -3,8 +3,9 @@
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
-from fusednorm.kernels.cpu.vector import I32, LANES, broadcast
+from fusednorm.kernels.cpu.vector import I32, LANES, broadcast, call
 
 STORAGE = {
     "float64": ir.DoubleType(),
@@ -13,13 +14,25 @@ STORAGE = {
     "bfloat16": ir.IntType(16),
     "int64": ir.IntType(64),
 }
+SUBNORMAL = 32  # as the class of a value, in AVX-512's test
 SHORTS, INTS, HALVES, FLOATS = (ir.VectorType(t, LANES) for t in (ir.IntType(16), I32, ir.HalfType(), ir.FloatType()))
+
+
+class _BFloatType(ir.Type):
+    """LLVM's type, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 def _converts_float16(context: Any) -> bool:
     # Without F16C, LLVM calls a runtime routine that the JIT does not link.
     triple, _, features = context.codegen().magic_tuple()
     return not triple.startswith("x86") or "+f16c" in features
+
+
+def _converts_bfloat16(context: Any) -> bool:
+    return LANES == 32 and "+avx512bf16" in context.codegen().magic_tuple()[2]
 
 
 def _ints(builder: Any, value: int) -> Any:
@@ -56,11 +69,7 @@ def narrow(context: Any, builder: Any, value: Any, storage: str) -> Any:
         return _resize(builder, value, ir.VectorType(STORAGE[storage], LANES))
     value = _resize(builder, value, FLOATS)
     if storage == "bfloat16":
-        is_nan = builder.fcmp_unordered("uno", value, value)
-        bits = builder.or_(builder.sext(is_nan, INTS), _rounding(builder, builder.bitcast(value, INTS), 16))
-        # One shuffle picks the upper halves, where a shift and a truncation would take three times the work.
-        pairs = builder.bitcast(bits, ir.VectorType(SHORTS.element, 2 * LANES))
-        return builder.shuffle_vector(pairs, pairs, ir.Constant(INTS, list(range(1, 2 * LANES, 2))))
+        return (_narrow_bfloat16_natively if _converts_bfloat16(context) else _narrow_bfloat16)(builder, value)
     if storage == "float16" and _converts_float16(context):
         return builder.bitcast(builder.fptrunc(value, HALVES), SHORTS)
     return _narrow_float16(builder, value) if storage == "float16" else value
@@ -71,6 +80,30 @@ def _rounding(builder: Any, bits: Any, dropped: int) -> Any:
     odd = builder.and_(builder.lshr(bits, _ints(builder, dropped)), _ints(builder, 1))
     below_half = _ints(builder, (1 << dropped - 1) - 1)
     return builder.add(builder.add(bits, below_half), odd)
+
+
+def _narrow_bfloat16(builder: Any, value: Any) -> Any:
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    bits = builder.or_(builder.sext(is_nan, INTS), _rounding(builder, builder.bitcast(value, INTS), 16))
+    # One shuffle picks the upper halves, where a shift and a truncation would take three times the work.
+    pairs = builder.bitcast(bits, ir.VectorType(SHORTS.element, 2 * LANES))
+    return builder.shuffle_vector(pairs, pairs, ir.Constant(INTS, list(range(1, 2 * LANES, 2))))
+
+
+def _narrow_bfloat16_natively(builder: Any, value: Any) -> Any:
+    """The instruction flushes subnormals to zero, so a vector that holds one goes the long way."""
+    places = ir.VectorType(I32, LANES // 2)
+    low, high = (
+        builder.shuffle_vector(value, value, places(list(range(at, at + LANES // 2)))) for at in (0, LANES // 2)
+    )
+    mask = ir.VectorType(ir.IntType(1), LANES // 2)
+    subnormals = [call(builder, "llvm.x86.avx512.fpclass.ps.512", mask, half, I32(SUBNORMAL)) for half in (low, high)]
+    has_subnormals = cgutils.is_not_null(builder, builder.bitcast(builder.or_(*subnormals), ir.IntType(LANES // 2)))
+    flushed = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloatType(), LANES), high, low)
+    result = cgutils.alloca_once_value(builder, builder.bitcast(flushed, SHORTS))
+    with builder.if_then(has_subnormals, likely=False):
+        builder.store(_narrow_bfloat16(builder, value), result)
+    return builder.load(result)
 
 
 def _widen_float16(builder: Any, raw: Any) -> Any:
