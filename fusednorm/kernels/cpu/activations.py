@@ -21,6 +21,8 @@ NONE, RELU, SILU, GELU, GELU_TANH, RELU6, LEAKY_RELU, HARDSWISH, SIGMOID = range
 NO_ACTIVATION = (NONE, 0.0)
 # Adding this leaves the nearest integer, plus float32's exponent bias, in the low bits.
 ROUNDER = 1.5 * 2**23 + 127
+# In float32, exp stops well short of subnormals, which are slow. At the other end its power of two is inf.
+LEAST_EXPONENT, OVERFLOWING_EXPONENT = -80.0, 88.75
 # Minimax coefficients of (2**r - 1) / r for |r| <= 1/2: 2**r to within 9.2e-8 of itself.
 C1, C2, C3, C4, C5 = 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647291
 LOG2_E, SQRT_HALF, NORMAL_PEAK = 1 / math.log(2), math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
@@ -29,24 +31,40 @@ TANH_GELU_CUBIC = 0.044715 * TANH_GELU_LINEAR
 
 
 @inlined
-def _decay(t: Vector) -> Vector:
-    """exp(t) for t <= 0."""
-    if is_double(t):
-        for i in range(LANES):
-            t = with_lane(t, i, math.exp(lane(t, i)))
-        return t
+def _exp_factors(t: Vector) -> tuple[Vector, Vector]:
+    """Returns two factors of exp(t), for t from `LEAST_EXPONENT` to `OVERFLOWING_EXPONENT`."""
     biased = fma(t, LOG2_E, ROUNDER)
     r = fma(t, LOG2_E, ROUNDER - biased)
     # Estrin's scheme: these loops wait on the length of the chain, not on the number of operations.
     square = r * r
-    series = fma(fma(fma(r, C5, C4), square, fma(r, C3, C2)), square, fma(r, C1, 1))
-    return where(t < -80, 0, series * power_of_two(biased))  # stop well short of subnormals, which are slow
+    return fma(fma(fma(r, C5, C4), square, fma(r, C3, C2)), square, fma(r, C1, 1)), power_of_two(biased)
+
+
+@inlined
+def _exp_by_libm(t: Vector) -> Vector:
+    for i in range(LANES):
+        t = with_lane(t, i, math.exp(lane(t, i)))
+    return t
+
+
+@inlined
+def _decay(t: Vector) -> Vector:
+    """Returns exp(t), for t <= 0."""
+    if is_double(t):
+        return _exp_by_libm(t)
+    series, power = _exp_factors(t)
+    return where(t < LEAST_EXPONENT, 0, series * power)
 
 
 @inlined
 def _times_sigmoid(value: Vector, z: Vector) -> Vector:
-    decay = _decay(copysign(z, -1))
-    return where(z < 0, value * decay, value) / (1 + decay)
+    """Far below 0 the divisor is inf, which gives the right limit."""
+    if is_double(z):
+        return value / (1 + _exp_by_libm(z * -1))
+    z = where(z < -OVERFLOWING_EXPONENT, -OVERFLOWING_EXPONENT, z)
+    z = where(z > -LEAST_EXPONENT, -LEAST_EXPONENT, z)
+    series, power = _exp_factors(z * -1)
+    return value / fma(series, power, 1)
 
 
 @inlined
