@@ -220,8 +220,8 @@ def _summarize(page: Page, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     rows, layout = results.setdefault("rows", []), " and channels_last" if settings.channels_last else ""
     page.paragraph(
-        f"A step is forward, backward and SGD, in {settings.precision}{layout}. Speed-ups and shares are of torch eager's. "
-        "Memory is what the step allocates: held after forward, and at its peak."
+        f"A step is forward, backward and SGD, in {settings.precision}{layout}. Speed-ups and shares are of torch "
+        "eager's. Memory is what the step allocates: held after forward, and at its peak."
     )
     memories = (f"{kind}, MiB".ljust(12) for kind in ("held", "peak"))
     page.table("model".ljust(15), "setup".ljust(25), "step, ms", SPEEDUP, *memories, "loss gap", "first step, s")

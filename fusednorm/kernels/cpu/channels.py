@@ -11,6 +11,7 @@ from fusednorm.kernels.cpu.strips import Sums, over_strip, summed_over_strip
 from fusednorm.kernels.cpu.tiles import (
     Tile,
     ahead_of,
+    ahead_once_measured,
     coefficient,
     fill_columns,
     locate,
@@ -127,7 +128,8 @@ def normalize(first: int, last: int, arguments: Any) -> None:
             table, tile, call.geometry, (call.stats, call.weight, call.bias, call.eps, call.mean_only), null(call.stats)
         )
         for row in range(0, tile.rows, tile.row_step):
-            source = (call.x, residual, (call.activation, call.negative_slope), ahead_of(tile, row))
+            ahead = ahead_once_measured(tile, row, call.geometry)
+            source = (call.x, residual, (call.activation, call.negative_slope), ahead)
             for unit in range(tile.units):
                 normalize_strip(strip_at(tile, row, unit), source, coefficients_of(table, tile, unit), call.y)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fusednorm.kernels.cpu.helpers import inlined, subroutine
 from fusednorm.kernels.cpu.memory import Pointer, load, put, splat, stack_allocator, store
-from fusednorm.kernels.cpu.plans import AHEAD, MOST_UNITS, Geometry
+from fusednorm.kernels.cpu.plans import AHEAD, MOST_UNITS, SLAB_ELEMENTS, Geometry
 from fusednorm.kernels.cpu.strips import Strip, along, down
 from fusednorm.kernels.cpu.vector import LANES, Vector, across, assume
 
@@ -79,6 +79,14 @@ def ahead_of(tile: Tile, row: int) -> int:
     if tile.following < 0:
         return AHEAD if tile.row_step == 1 else max(AHEAD, step)
     return step if row + tile.row_step < tile.rows else tile.following - tile.offset - row * tile.row_stride
+
+
+@inlined
+def ahead_once_measured(tile: Tile, row: int, geometry: Geometry) -> int:
+    """A small, contiguous slab is in cache by now, so memory is free to deliver the next one during the arithmetic."""
+    slab = geometry.bundle * tile.inner
+    is_in_cache = tile.inner != 1 and geometry.outer == 1 and slab <= 2 * SLAB_ELEMENTS
+    return slab if is_in_cache else ahead_of(tile, row)
 
 
 @inlined
