@@ -163,15 +163,23 @@ class ChannelPass:
         strides = self.odd_strides or strides_in_order(shape, self.order)
         return Geometry(norm_view(shape, strides, self.spec.groups), shape, strides, stats_shape(shape, self.spec))
 
-    def backward_geometry(
+    def arranged(
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor
-    ) -> Geometry:
+    ) -> tuple[Geometry, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:
+        """Returns the geometry, and then backward's operands as the kernels read them."""
         size = x.shape
         geometry = self.geometry(size)
         is_alike = dy.shape == size and (residual is None or residual.shape == size)
         if geometry is None or not is_alike or stats.shape != geometry.stats_shape:
             refuse(check_backward, ChannelBackwardOperands(x, residual, weight, bias, stats, dy), self.spec)
-        return geometry
+        strides = geometry.strides
+        if residual is not None:
+            residual = laid_out(residual, strides)
+        if self.has_strided_parameters:
+            weight, bias = contiguous(weight, bias)
+        laid_out_x = laid_out(x, strides)
+        laid_out_dy = laid_out_x if dy is x else laid_out(dy, strides)
+        return geometry, laid_out_x, residual, weight, bias, stats.contiguous(), laid_out_dy
 
 
 class ChannelForward(ChannelPass):
@@ -213,14 +221,10 @@ class ChannelBackward(ChannelPass):
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor
     ) -> tuple[Tensor | None, ...]:
         """Returns the gradients of x, the residual, the weight and the bias."""
-        view, shape, strides, _ = self.backward_geometry(x, residual, weight, bias, stats, dy)
         empty, (dx_dtype, dresidual_dtype, dweight_dtype, dbias_dtype) = self.empty, self.wanted
         with self.scope():
-            x, dy, stats = laid_out(x, strides), laid_out(dy, strides), stats.contiguous()
-            if residual is not None:
-                residual = laid_out(residual, strides)
-            if self.has_strided_parameters:
-                weight, bias = contiguous(weight, bias)
+            geometry, x, residual, weight, bias, stats, dy = self.arranged(x, residual, weight, bias, stats, dy)
+            view, shape, strides, _ = geometry
             dx = None if dx_dtype is None else empty(shape, strides, dx_dtype)
             dresidual = None if dresidual_dtype is None else empty(shape, strides, dresidual_dtype)
             dweight = None if dweight_dtype is None else empty(shape[1:2], (1,), dweight_dtype)
@@ -251,15 +255,11 @@ class ChannelRebuild(ChannelPass):
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """Returns y, and its checksum if the kernel took one."""
-        view, shape, strides, _ = self.backward_geometry(x, residual, weight, bias, stats, x)
         with self.scope():
-            x, y = laid_out(x, strides), self.empty(shape, strides, self.spec.out_dtype)
-            if residual is not None:
-                residual = laid_out(residual, strides)
-            if self.has_strided_parameters:
-                weight, bias = contiguous(weight, bias)
+            geometry, x, residual, weight, bias, stats, _ = self.arranged(x, residual, weight, bias, stats, x)
+            view, y = geometry.view, self.empty(geometry.shape, geometry.strides, self.spec.out_dtype)
             if self.spec.keeps_stats:
-                return y, self.launch(view, x, residual, weight, bias, stats.contiguous(), y)
+                return y, self.launch(view, x, residual, weight, bias, stats, y)
             self.launch(view, x, residual, weight, bias, None, None, None, y, stats)
         return y, None
 

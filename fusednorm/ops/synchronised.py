@@ -132,15 +132,15 @@ class _AddUp(ChannelPass):
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor
     ) -> tuple[Tensor | None, ...]:
         """Returns this rank's sums, and the gradients of the residual, the weight and the bias."""
-        view, shape, strides, _ = self.backward_geometry(x, residual, weight, bias, stats, dy)
         empty, (_, dresidual_dtype, dweight_dtype, dbias_dtype) = self.empty, self.wanted
         with self.scope():
-            x, residual, dy = (None if t is None else laid_out(t, strides) for t in (x, residual, dy))  # type: ignore[assignment]
+            geometry, x, residual, weight, bias, stats, dy = self.arranged(x, residual, weight, bias, stats, dy)
+            view, shape, strides, _ = geometry
             sums = empty((2, shape[1]), (shape[1], 1), self.stats_dtype)
             dresidual = None if dresidual_dtype is None else empty(shape, strides, dresidual_dtype)
             dweight = None if dweight_dtype is None else empty(shape[1:2], (1,), dweight_dtype)
             dbias = None if dbias_dtype is None else empty(shape[1:2], (1,), dbias_dtype)
-            self.launch(view, x, residual, *contiguous(weight, bias, stats), dy, sums, dresidual, dweight, dbias)
+            self.launch(view, x, residual, weight, bias, stats, dy, sums, dresidual, dweight, dbias)
         return sums, dresidual, dweight, dbias
 
 
@@ -167,13 +167,13 @@ class _Differentiate(ChannelPass):
         sums: Tensor,
     ) -> tuple[Tensor]:  # fmt: skip
         """Returns the gradient of x."""
-        view, shape, strides, _ = self.backward_geometry(x, residual, weight, bias, stats, dy)
-        if sums.shape != (2, shape[1]):
+        if sums.shape != (2, x.shape[1]):
             refuse(_check_summed, _Summed(x, residual, weight, bias, stats, dy, sums), self.spec)
         with self.scope():
-            x, residual, dy = (None if t is None else laid_out(t, strides) for t in (x, residual, dy))  # type: ignore[assignment]
+            geometry, x, residual, weight, bias, stats, dy = self.arranged(x, residual, weight, bias, stats, dy)
+            view, shape, strides, _ = geometry
             dx = self.empty(shape, strides, self.dtype)
-            self.launch(view, x, residual, *contiguous(weight, bias, stats), dy, sums.contiguous(), dx)
+            self.launch(view, x, residual, weight, bias, stats, dy, sums.contiguous(), dx)
         return (dx,)
 
 
