@@ -142,10 +142,9 @@ class Geometry(NamedTuple):
 class _RowPass:
     def __init__(self, name: str, x: Tensor, spec: RowSpec, *parameters: Tensor | None) -> None:
         self.spec, self.scope, self.empty = spec, launch_scope(name, x.device), compat.empty_strided(x.device)
-        self.geometry, self.has_strided_parameters = (
-            lru_cache(SIZES_KEPT)(self._geometry),
-            not are_contiguous(*parameters),
-        )
+        self.geometry = lru_cache(SIZES_KEPT)(self._geometry)
+        self.has_strided_parameters = not are_contiguous(*parameters)
+        self.width = math.prod(spec.parameter_shape[-spec.rank :])
         self.by_columns = not has_whole_rows(x.shape, strides_in_order(x.shape, spec.order), spec.rank)
         self.is_plain = len(spec.parameter_shape) == spec.rank and spec.order == tuple(range(x.dim()))
         largest_rstd = 1 / spec.floor if spec.floor else math.inf
@@ -163,10 +162,9 @@ class _RowPass:
         if self.by_columns:
             columns = ChannelView(stats_shape[0] // dense[-1], shape[-1], dense[-1], 1)
             return Geometry(columns, shape, dense, stats_shape, dense, dense, dense)
-        own = [dense if s is None or s == dense or not has_whole_rows(shape, s, rank) else s for s in (x, gate, dy)]
-        if self.is_plain and own == [dense] * 3:
-            rows = plain_rows(stats_shape[0], math.prod(parameters))
-            return Geometry(rows, shape, dense, stats_shape, dense, dense, dense)
+        if self.is_plain and x == dense and gate in (None, dense) and dy in (None, dense):
+            return Geometry(plain_rows(stats_shape[0], self.width), shape, dense, stats_shape, dense, dense, dense)
+        own = [dense if s is None or not has_whole_rows(shape, s, rank) else s for s in (x, gate, dy)]
         for strides in own, [dense] * 3:
             if view := row_view(shape, rank, varying_dims(len(shape), parameters, rank), [dense, *strides]):
                 return Geometry(view, shape, dense, stats_shape, *strides)
