@@ -26,9 +26,8 @@ def fused_rows(
         call, tensors = modulated(call, tensors, scale, scale_offset, shift)
     if moved is None:
         return in_a_graph(call, tensors, **for_a_compiler)
-    return in_a_graph(
-        call, RowOperands(*(moved_last(tensor, moved, tensors.x.dim()) for tensor in tensors)), **for_a_compiler
-    ).movedim(-1, moved)
+    as_rows = RowOperands(*(moved_last(tensor, moved, tensors.x.dim()) for tensor in tensors))
+    return in_a_graph(call, as_rows, **for_a_compiler).movedim(-1, moved)
 
 
 def fused_frozen(

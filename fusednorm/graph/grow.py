@@ -70,8 +70,37 @@ def _absorb_residual(match: Match, user: Node) -> bool:
     return True
 
 
+def _absorb_addend(match: Match, addend: Any) -> bool:
+    if match.shift is not None or not is_parameter(match, addend):
+        return False
+    if match.bias is None and match.scale is None:
+        match.bias = unwidened(addend)
+    else:
+        match.shift = unwidened(addend)
+    return True
+
+
+def _absorb_factor(match: Match, factor: Any) -> bool:
+    if match.scale is not None or match.shift is not None or not is_parameter(match, factor) or activation_of(factor):
+        return False
+    if match.weight is None and match.bias is None:
+        match.weight = term_of(factor)
+    else:
+        match.scale = term_of(factor)
+    return True
+
+
+def _absorb_gate(match: Match, factor: Any) -> bool:
+    if not is_operand(match, factor) or factor.value.shape != match.x.value.shape or factor.writes:
+        return False
+    if (opened := activation_of(factor)) is None:
+        return False
+    match.gate, match.activation = unwidened(opened[0]), opened[1]
+    return True
+
+
 def _absorb(match: Match, user: Node) -> bool:
-    """Take in the one call that uses the result so far."""
+    """Takes in the one call that uses the result so far, and returns whether it could."""
     is_open = match.activation.name is None and match.gate is None
     if not is_float(user) or user.value.shape != match.x.value.shape:
         return False
@@ -82,29 +111,10 @@ def _absorb(match: Match, user: Node) -> bool:
         return is_open and _absorb_residual(match, user)
     if is_cast(user):
         return user.args[0] is match.last
-    factor, addend = (_other_operand(user, name, match.last) for name in ("mul", "add"))
-    if is_open and match.shift is None and is_parameter(match, addend):
-        setattr(match, "bias" if match.bias is None and match.scale is None else "shift", unwidened(addend))
-    elif (
-        is_open
-        and match.scale is None
-        and match.shift is None
-        and is_parameter(match, factor)
-        and not activation_of(factor)
-    ):
-        setattr(match, "weight" if match.weight is None and match.bias is None else "scale", term_of(factor))
-    elif (
-        is_open
-        and is_operand(match, factor)
-        and factor.value.shape == user.value.shape
-        and (opened := activation_of(factor))
-    ):
-        if factor.writes:
-            return False
-        match.gate, match.activation = unwidened(opened[0]), opened[1]
-    else:
+    if not is_open:
         return False
-    return True
+    factor, addend = (_other_operand(user, name, match.last) for name in ("mul", "add"))
+    return _absorb_addend(match, addend) or _absorb_gate(match, factor) or _absorb_factor(match, factor)
 
 
 def _keeps_precision(match: Match, node: Node) -> bool:
@@ -249,7 +259,8 @@ def find_norms(calls: list[Node], refusals: dict[Node, str]) -> list[Match]:
     for node in calls:
         if (match := norm_ending_at(node)) is None:
             continue
-        if fault := _fault(calls, match, matches) if _can_walk(match) else "its dimensions are not adjacent":
+        fault = _fault(calls, match, matches) if _can_walk(match) else "its dimensions are not adjacent"
+        if fault is not None:
             refusals[node] = fault
             continue
         match.in_parent = not node.in_child

@@ -16,6 +16,7 @@ from fusednorm.ops.traced import decoded, fused_norm
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _BY_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -57,11 +58,8 @@ class Match:
     @property
     def operands(self) -> set[Node]:
         terms = [term.node for term in (self.weight, self.scale) if term is not None]
-        return set(
-            nodes_in(
-                [self.x, self.bias, self.shift, self.gate, self.residual, *terms, self.call, self.channel_operands]
-            )
-        )
+        addends = [self.bias, self.shift, self.residual]
+        return set(nodes_in([self.x, self.gate, *addends, *terms, self.call, self.channel_operands]))
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -106,22 +104,17 @@ def _reduction(node: Any, name: str) -> tuple[Node, tuple[int, ...]] | None:
     if not (is_float(node) and node.name == name and node.args and is_float(x := node.args[0])):
         return None
     names = ("dim", "keepdim") if name == "mean" else ("dim", "unbiased", "keepdim")
-    arguments = dict(zip(names, node.args[1:], strict=False)) | {
-        {"axis": "dim", "keepdims": "keepdim"}.get(key, key): value for key, value in node.kwargs.items()
-    }
-    dim = arguments.pop("dim", None)
+    arguments = dict(zip(names, node.args[1:], strict=False))
+    arguments |= {_NUMPY_NAMES.get(key, key): value for key, value in node.kwargs.items()}
+    dim, keepdim = arguments.pop("dim", None), arguments.pop("keepdim", False)
     biased: list[dict[str, Any]] = [{}] if name == "mean" else [{"unbiased": False}, {"correction": 0}]
     dims = (dim,) if type(dim) is int else dim
-    if (
-        arguments.pop("keepdim", False) is not True
-        or arguments not in biased
-        or not isinstance(dims, tuple | list)
-        or not dims
-    ):
+    if keepdim is not True or arguments not in biased or not isinstance(dims, tuple | list) or not dims:
         return None
     if not all(type(d) is int for d in dims):  # Dynamo makes a symbol of one that has changed
         return None
-    return x, tuple(sorted(d % x.value.dim() for d in dims)) if x.value.dim() else ()
+    rank = x.value.dim()
+    return x, (tuple(sorted(d % rank for d in dims)) if rank else ())
 
 
 def _centred(node: Any, dims: tuple[int, ...]) -> Node | None:
@@ -169,11 +162,9 @@ def _quotient(core: Node, numerator: Any, radicand: Node | None) -> Match | None
     dims = reduced[1]
     if (centred := _centred(d, dims)) is not None and centred is _centred(numerator, dims):
         return Match("layer_norm", centred, core, core, dims=dims, eps=eps)
-    return (
-        Match("rms_norm", unwidened(d), core, core, dims=dims, eps=eps)
-        if unwidened(d) is unwidened(numerator)
-        else None
-    )
+    if unwidened(d) is unwidened(numerator):
+        return Match("rms_norm", unwidened(d), core, core, dims=dims, eps=eps)
+    return None
 
 
 def term_of(node: Node) -> Term:
@@ -190,11 +181,8 @@ def is_parameter(match: Match, node: Any) -> bool:
         return False
     shape = (1,) * (x.dim() - node.value.dim()) + tuple(node.value.shape)
     fits = all(size == x.shape[d] or (size == 1 and d not in match.dims) for d, size in enumerate(shape))
-    return fits and (
-        shape != x.shape
-        or node.value.dim() < x.dim()
-        or all(n == 1 for d, n in enumerate(shape) if d not in match.dims)
-    )
+    is_one_row = all(size == 1 for d, size in enumerate(shape) if d not in match.dims)
+    return fits and (shape != x.shape or node.value.dim() < x.dim() or is_one_row)
 
 
 def is_operand(match: Match, node: Any) -> bool:
@@ -238,7 +226,8 @@ def _operator(node: Node) -> Match | None:
     bound.apply_defaults()
     arguments = dict(bound.arguments)
     x, eps = arguments.pop("input"), arguments["eps"]
-    if not is_float(x) or not (is_number(eps) and eps >= 0 if eps is not None else node.name == "rms_norm"):
+    has_valid_eps = (is_number(eps) and eps >= 0) or (eps is None and node.name == "rms_norm")
+    if not (is_float(x) and has_valid_eps):
         return None
     if node.name not in ("layer_norm", "rms_norm"):
         call = ChannelNormCall(
@@ -277,61 +266,65 @@ def _own_call(node: Node) -> Match | None:
     return match if is_number(call.negative_slope) else None
 
 
+def _scaled_unit_vector(core: Node, unit: Node, number: float) -> Match | None:
+    """`unit * number`, if `unit` is F.normalize(x) and the number is sqrt(width). That is an RMSNorm."""
+    if not is_float(unit) or unit.name != "normalize":
+        return None
+    bound = inspect.signature(F.normalize).bind(*unit.args, **unit.kwargs)
+    bound.apply_defaults()
+    x, power, dim, least, out = bound.arguments.values()
+    is_euclidean = is_number(power) and power == 2 and is_number(least) and least > 0
+    if not (is_euclidean and is_float(x) and x.value.dim() > 0 and type(dim) is int and out is None):
+        return None
+    if not math.isclose(number, x.value.shape[dim] ** 0.5, rel_tol=1e-15):
+        return None
+    return Match("rms_norm", unwidened(x), core, core, dims=(dim % x.value.dim(),), eps=0.0, least_length=least)
+
+
 def _normalized(node: Node) -> Match | None:
-    """F.normalize(x) * sqrt(width) is an RMSNorm. The weight may come before the number."""
+    """F.normalize(x) * sqrt(width). The weight may come before the number."""
     for product, number in _either_way(node, "mul"):
-        for unit, weight in [(product, None), *_either_way(product, "mul")] if is_number(number) else ():
-            if not is_float(unit := _unrounded(unit)) or unit.name != "normalize":
-                continue
-            bound = inspect.signature(F.normalize).bind(*unit.args, **unit.kwargs)
-            bound.apply_defaults()
-            x, power, dim, least, out = bound.arguments.values()
-            if not (
-                is_float(x) and is_number(power) and power == 2 and type(dim) is int and out is None and x.value.dim()
-            ):
-                continue
-            match = Match(
-                "rms_norm", unwidened(x), node, node, dims=(dim % x.value.dim(),), eps=0.0, least_length=least
-            )
-            is_scaled = (
-                is_number(least) and least > 0 and math.isclose(number, x.value.shape[dim] ** 0.5, rel_tol=1e-15)
-            )
-            if is_scaled and (weight is None or is_parameter(match, weight)):
-                match.weight = weight and term_of(weight)
+        if not is_number(number):
+            continue
+        if match := _scaled_unit_vector(node, _unrounded(product), number):
+            return match
+        for unit, weight in _either_way(product, "mul"):
+            if (match := _scaled_unit_vector(node, _unrounded(unit), number)) and is_parameter(match, weight):
+                match.weight = term_of(weight)
                 return match
     return None
 
 
+def _unshaped(node: Node) -> Node:
+    return _unshaped(node.args[0]) if node.name == "reshape" else node
+
+
+def _frozen_batch_norm(core: Node, x: Any, eps: float, **by_channel: Any) -> Match | None:
+    """Returns the match, if the parts have one value for each channel and the statistics are constant."""
+    if not (is_float(x) and x.value.shape == core.value.shape and x.value.dim() > 1):
+        return None
+    shape = [size if d == 1 else 1 for d, size in enumerate(core.value.shape)]
+    for part in by_channel.values():
+        if not is_float(part) or part.follows_input or list(part.value.shape) not in (shape, shape[1:]):
+            return None
+    parts: dict[str, Any] = {name: _unshaped(part) for name, part in by_channel.items()}
+    if any(part.function is not None or part.needs_gradient for part in (parts["running_mean"], parts["running_var"])):
+        return None
+    call = ChannelNormCall("batch_norm", eps, from_input=False)
+    return Match("frozen_batch_norm", x, core, core, call, ChannelOperands(cast(Any, x), **parts))
+
+
 def _frozen(node: Node) -> Match | None:
     """x * scale + (bias - mean * scale) by channel, where scale = weight * rsqrt(var + eps)."""
-
-    def by_channel(part: Any) -> bool:
-        shape = [size if d == 1 else 1 for d, size in enumerate(node.value.shape)]
-        return is_float(part) and not part.follows_input and list(part.value.shape) in (shape, shape[1:])
-
-    def stored(part: Node) -> Node:
-        return stored(part.args[0]) if part.name == "reshape" else part
-
     for product, shift in _either_way(node, "add"):
         bias, moved_mean = _args(shift, "sub", 2) or (None, None)
         for x, scale in _either_way(product, "mul"):
+            mean = next((mean for mean, factor in _either_way(moved_mean, "mul") if factor is scale), None)
             for weight, inverse in _either_way(scale, "mul"):
-                mean = next((mean for mean, factor in _either_way(moved_mean, "mul") if factor is scale), None)
                 var, eps = _plus_eps(_raised(inverse, -0.5)) or (None, 0.0)
-                parts: dict[str, Any] = {"running_mean": mean, "running_var": var, "weight": weight, "bias": bias}
-                if (
-                    is_float(x)
-                    and x.value.shape == node.value.shape
-                    and x.value.dim() > 1
-                    and all(map(by_channel, parts.values()))
-                ):
-                    parts = {name: stored(part) for name, part in parts.items()}
-                    if all(
-                        parts[name].function is None and not parts[name].needs_gradient
-                        for name in ("running_mean", "running_var")
-                    ):
-                        call = ChannelNormCall("batch_norm", eps, from_input=False)
-                        return Match("frozen_batch_norm", x, node, node, call, ChannelOperands(cast(Any, x), **parts))
+                match = _frozen_batch_norm(node, x, eps, running_mean=mean, running_var=var, weight=weight, bias=bias)
+                if match is not None:
+                    return match
     return None
 
 
