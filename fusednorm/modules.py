@@ -27,9 +27,8 @@ from fusednorm.recompute.dropping import Recomputing
 
 def is_stock(function: Any) -> bool:
     """Whether this is torch's own, and not one that a program put in its place."""
-    return inspect.isbuiltin(function) or getattr(function, "__globals__", {}).get("__name__", "").startswith(
-        "torch.nn."
-    )
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return inspect.isbuiltin(function) or home.startswith("torch.nn.")
 
 
 def operator_of(kind: type) -> str:

@@ -85,7 +85,7 @@ STEPS = {
 
 def _command(name: str, folder: Path, rehearse: bool, bench_arguments: list[str]) -> list[str]:
     step = STEPS[name]
-    arguments = shlex.split(f"{step.arguments} {step.rehearsal * rehearse}")
+    arguments = shlex.split(f"{step.arguments} {step.rehearsal}" if rehearse else step.arguments)
     if step.program == "pytest":
         workers = (
             ["-n", "auto", "--maxprocesses", "12", "--dist", "loadgroup"] if importlib.util.find_spec("xdist") else []

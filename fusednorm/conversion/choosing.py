@@ -56,6 +56,9 @@ def _judge(name: str, module: nn.Module) -> Verdict:
     def skipped(reason: str) -> Verdict:
         return Verdict(name, module, Finding(None, reason))
 
+    def found_but_left(reason: str) -> Verdict:
+        return Verdict(name, module, finding._replace(formula=None, reason=reason))
+
     kind = type(module)
     if any(map(nn.parameter.is_lazy, module.parameters())) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
         is_a_norm = isinstance(module, compat.TORCH_NORMS)
@@ -78,13 +81,11 @@ def _judge(name: str, module: nn.Module) -> Verdict:
     if finding.formula is None:
         return Verdict(name, module, finding)
     if not can_change_class(module):
-        return Verdict(name, module, finding._replace(formula=None, reason="forward was replaced on this instance"))
+        return found_but_left("forward was replaced on this instance")
     if runs_kernels or isinstance(module, adapters.Adapted):
         return Verdict(name, module, finding, is_fused=True)
     if new_class is None and compat.has_a_class_of_its_own(module):
-        return Verdict(
-            name, module, finding._replace(formula=None, reason="parametrised or sharded; convert before that")
-        )
+        return found_but_left("parametrised or sharded; convert before that")
     return Verdict(name, module, finding, new_class=new_class or adapters.adapted_class(kind))
 
 

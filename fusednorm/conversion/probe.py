@@ -71,12 +71,17 @@ def _widths(module: nn.Module) -> list[tuple[int, ...]]:
         shapes = [tuple(n for n in tensor.shape if n != 1) for tensor in own[:1] if not isinstance(member, nn.Linear)]
         found = shapes + found if member is module else found + shapes
     found += [getattr(module, name, None) for name in _WIDTH_NAMES[3:]]
-    shapes = [
-        (size,) if isinstance(size, int) else tuple(size) for size in found if isinstance(size, int | tuple | list)
-    ]
-    return list(
-        dict.fromkeys([*(s for s in shapes if s and all(isinstance(n, int) and n > 1 for n in s)), (USUAL_WIDTH,)])
-    )[:2]
+    sized = [size for size in found if isinstance(size, int | tuple | list)]
+    shapes = [(size,) if isinstance(size, int) else tuple(size) for size in sized]
+    usable = [shape for shape in shapes if shape and all(isinstance(n, int) and n > 1 for n in shape)]
+    return list(dict.fromkeys([*usable, (USUAL_WIDTH,)]))[:2]
+
+
+def _likely_shapes(module: nn.Module) -> Iterator[tuple[int, ...]]:
+    for width in _widths(module):
+        channels = width[-1]
+        yield from ((2, 3, *width), (2, channels, 5, 7), (2, 3, 5, *width))
+        yield from ((2, channels, 5), (2, channels, 3, 5, 7), (2, *width))
 
 
 def _likely_arguments(
@@ -85,25 +90,14 @@ def _likely_arguments(
     parameters = list(inspect.signature(type(module).forward).parameters.values())[2:]
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     required, optional = [p.name for p in named if p.default is p.empty], [p.name for p in named if p.default is None]
+    # A Linear inside may take a condition, as adaLN's does. Only then are the optional arguments tried.
     conditions = [(2, member.in_features) for member in module.modules() if isinstance(member, nn.Linear)][:1]
-    for width in _widths(module):
-        *_, channels = width
-        for shape in (
-            (2, 3, *width),
-            (2, channels, 5, 7),
-            (2, 3, 5, *width),
-            (2, channels, 5),
-            (2, channels, 3, 5, 7),
-            (2, *width),
-        ):
-            for extra in [*([name] for name in reversed(optional) if conditions), []]:
-                for other in [*conditions, shape] if required or extra else [shape]:
-                    # Of several, a condition comes last, after a second stream like the first.
-                    names = [*required, *extra]
-                    yield (
-                        (example(shape),),
-                        {name: example(other if name == names[-1] else shape) for name in names},
-                    )
+    with_an_option = [[*required, name] for name in reversed(optional)] if conditions else []
+    for shape in _likely_shapes(module):
+        for names in [*with_an_option, required]:
+            # Of several, a condition comes last, after a second stream like the first.
+            for last in [*conditions, shape] if names else [shape]:
+                yield (example(shape),), {name: example(last if name == names[-1] else shape) for name in names}
 
 
 def _finding(graph: fx.Graph, is_named: bool, holds_norms: bool) -> Finding:

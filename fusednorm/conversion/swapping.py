@@ -95,11 +95,8 @@ def _obstacle_to_reverting(module: nn.Module) -> str | None:
     if options and not isinstance(module, adapters.Adapted):
         return f"torch.nn has no {' or '.join(options)}"
     if compat.original_class(type(module)) is type(module):
-        return (
-            "its class has since been replaced, as parametrize and fully_shard do"
-            if compat.has_a_class_of_its_own(module)
-            else None
-        )
+        was_replaced = compat.has_a_class_of_its_own(module)
+        return "its class has since been replaced, as parametrize and fully_shard do" if was_replaced else None
     if not can_change_class(module):
         return "forward was replaced on this instance, and may call the fused one"
     return "its own class would not synchronise" if "_synchronised_over" in vars(module) else None

@@ -74,12 +74,9 @@ def _spec(call: ChannelNormCall, operands: ChannelOperands, activation: Activati
 
 
 def _update_running(spec: ChannelSpec, operands: ChannelOperands, found: reference.Moments) -> None:
-    if (
-        spec.frozen
-        or operands.running_mean is None
-        or operands.running_var is None
-        or (spec.groups and not operands.x.numel())
-    ):
+    if spec.frozen or operands.running_mean is None or operands.running_var is None:
+        return
+    if spec.groups and not operands.x.numel():
         return
     if spec.groups:  # InstanceNorm's move towards the average over the batch
         means, variances = (values.reshape(operands.x.shape[:2]).mean(0) for values in (found.mean, found.variance))
@@ -110,13 +107,10 @@ def _updating_afterwards(norm: Plan, spec: ChannelSpec, *operands: Any) -> Tenso
 
 
 def _kernels_can_update(operands: ChannelOperands) -> bool:
-    in_place = all(
-        buffer is not None and buffer.is_contiguous() for buffer in (operands.running_mean, operands.running_var)
-    )
+    if any(buffer is None or not buffer.is_contiguous() for buffer in (operands.running_mean, operands.running_var)):
+        return False
     count = operands.batches
-    return in_place and (
-        count is None or (count.dtype, count.device, count.numel()) == (torch.int64, operands.x.device, 1)
-    )
+    return count is None or (count.dtype, count.device, count.numel()) == (torch.int64, operands.x.device, 1)
 
 
 def _counting(
@@ -189,9 +183,8 @@ def _plan_without_a_copy(call: ChannelNormCall, operands: ChannelOperands, path:
     if updates and call.momentum is not None and operands.x.numel():
         return plan(path, operands, spec._replace(counts=True))
     # Every thread reads the count of a cumulative average, so it must go up beforehand.
-    return partial(
-        _counting, call, plan(path, operands if call.momentum is None else operands._replace(batches=None), spec)
-    )
+    seen_by_the_kernels = operands if call.momentum is None else operands._replace(batches=None)
+    return partial(_counting, call, plan(path, seen_by_the_kernels, spec))
 
 
 def _key(call: ChannelNormCall, x: Tensor, residual: Tensor | None, *others: Any) -> Hashable:

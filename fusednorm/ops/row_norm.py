@@ -89,19 +89,12 @@ def _with_expanded_parameters(call: RowNormCall, *values: Any) -> Any:
 
 def _kernels_can_write(spec: rows.RowSpec, operands: RowOperands) -> bool:
     """Whether they can write the result in the order that is asked for."""
-    natural, varying = (
-        tuple(range(operands.x.dim())),
-        rows.varying_dims(operands.x.dim(), spec.parameter_shape, spec.rank),
-    )
+    natural = tuple(range(operands.x.dim()))
+    varying = rows.varying_dims(operands.x.dim(), spec.parameter_shape, spec.rank)
     if spec.order[-spec.rank :] == natural[-spec.rank :]:
         return spec.order == natural or len(varying) <= 1
-    return (
-        spec.rank == 1
-        and not varying
-        and spec.activation is None
-        and operands.gate is None
-        and operands.residual is None
-    )
+    is_plain = spec.activation is None and operands.gate is None and operands.residual is None
+    return is_plain and spec.rank == 1 and not varying
 
 
 def _reordered(call: RowNormCall, order: tuple[int, ...], *operands: Any) -> Tensor:
@@ -161,13 +154,10 @@ def _recomputed(call: RowNormCall, *operands: Any) -> Any:
 
 
 def _plan(call: RowNormCall, operands: RowOperands) -> Plan:
-    if not (
-        dispatch.is_recomputed_by_a_compiler(operands.x)
-        and operands.x.dim()
-        and compat.guard_or_false(operands.x.shape[-1] > 1)
-    ):
-        return _plan_once(call, operands)
-    return partial(_recomputed if operands.residual is None else _adding_first, call)
+    x = operands.x
+    if dispatch.is_recomputed_by_a_compiler(x) and x.dim() > 0 and compat.guard_or_false(x.shape[-1] > 1):
+        return partial(_recomputed if operands.residual is None else _adding_first, call)
+    return _plan_once(call, operands)
 
 
 def _plan_once(call: RowNormCall, operands: RowOperands) -> Plan:
