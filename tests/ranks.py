@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-import importlib.util
 import json
 import os
 import sys
 import traceback
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
+from unittest import SkipTest, mock
 
 import torch
 import torch.distributed as dist
@@ -336,8 +335,6 @@ def dtensor_input_with_plain_parameters():
 
 @check
 def timms_batch_norm_act_is_synchronised_and_fused():
-    if not importlib.util.find_spec("timm"):
-        return
     from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 
     x = randn(7, 3, 2, 2, offset=1)
@@ -368,8 +365,8 @@ def huge_values_and_a_rank_with_none():
 
 @check
 def lightnings_sync_batchnorm_stays_on_the_kernels():
-    if not importlib.util.find_spec("lightning") or helpers.DEVICE != "cpu":
-        return
+    if helpers.DEVICE != "cpu":
+        raise SkipTest("its trainer runs on a CPU")
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
     from fusednorm.lightning import ConvertNorms, FusedLayerSync
@@ -407,11 +404,12 @@ def run_rank(rank, backend, folder):
     for name, function in CHECKS.items():
         try:
             if "dtensor" in name and gathers_crash():
-                outcomes[name] = "skipped"
-            else:
-                with fusednorm.use_backend(backend):
-                    function()
-                outcomes[name] = "passed"
+                raise SkipTest("DTensor cannot gather a GPU's tensors over gloo")
+            with fusednorm.use_backend(backend):
+                function()
+            outcomes[name] = "passed"
+        except SkipTest as reason:
+            outcomes[name] = f"skipped: {reason}"
         except Exception:
             outcomes[name] = traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))

@@ -18,10 +18,7 @@ known_groups: WeakValueDictionary[str, Any] = WeakValueDictionary()
 process_group = private("torch.distributed.distributed_c10d._resolve_process_group", known_groups.__getitem__)
 FUNCTIONAL_COLLECTIVES = Feature(
     "fusednorm's SyncBatchNorm takes collectives that a compiler cannot trace",
-    *(
-        f"torch:ops._c10d_functional.{name}"
-        for name in ("all_gather_into_tensor", "all_gather_into_tensor_out", "all_reduce", "wait_tensor")
-    ),
+    *(f"torch:ops._c10d_functional.{name}" for name in ("all_gather_into_tensor", "all_reduce", "wait_tensor")),
 )
 
 
@@ -30,16 +27,21 @@ def _has_functional_collectives() -> bool:
     return FUNCTIONAL_COLLECTIVES.is_available()
 
 
+@constant_under_compile
+def _has_gloo_for_cuda(group: str) -> bool:
+    return "cuda:gloo" in dist.get_backend_config(process_group(group))
+
+
 def all_gathered(tensor: Tensor, size: int, group: str) -> Tensor:
     """By a functional collective, since those are the only ones whose order a compiler keeps."""
-    collectives, shape = torch.ops._c10d_functional, (size * len(tensor), *tensor.shape[1:])
+    if tensor.is_cuda and _has_gloo_for_cuda(group):
+        # gloo's functional gather would read device memory from the host. Its other collectives go by the host too.
+        return all_gathered(tensor.cpu(), size, group).to(tensor.device)
     if not _has_functional_collectives():
-        dist.all_gather_into_tensor(gathered := tensor.new_empty(shape), tensor, process_group(group))
+        gathered = tensor.new_empty(size * len(tensor), *tensor.shape[1:])
+        dist.all_gather_into_tensor(gathered, tensor, process_group(group))
         return gathered
-    if tensor.is_cuda and "nccl" not in dist.get_backend(process_group(group)):
-        # The other form takes gloo's coalesced gather, which reads device memory from the host.
-        gathered = collectives.all_gather_into_tensor_out(tensor, size, group, out=tensor.new_empty(shape))
-        return collectives.wait_tensor(gathered)
+    collectives = torch.ops._c10d_functional
     return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor, size, group))
 
 

@@ -27,7 +27,7 @@ def outcomes(request, tmp_path_factory):
 def test_two_ranks_match_one_process(outcomes, name):
     by_rank, stderr = outcomes
     assert len(by_rank) == 2, stderr
-    if by_rank[0].get(name) == "skipped":
-        pytest.skip("DTensor cannot gather a GPU's tensors over gloo")
+    if by_rank[0].get(name, "").startswith("skipped"):
+        pytest.skip(by_rank[0][name])
     for outcome in by_rank:
         assert outcome.get(name) == "passed", outcome.get(name, stderr)
