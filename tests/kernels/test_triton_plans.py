@@ -78,3 +78,11 @@ def test_resnet_50s_launches_come_to_whole_waves(registers, channels, side, inte
     assert (parts - 1) * span < length <= parts * span and span <= plans.MOST_STEPS * tiling.constants["BLOCK_R"]
     waves = parts * tiling.columns / wave
     assert 0.8 < waves <= 1 or waves / plans.cdiv(parts * tiling.columns, wave) > 0.9, "the last wave is mostly idle"
+
+
+@pytest.mark.parametrize("width", [256, 4096, 16384, 2**20])
+def test_the_sums_for_weight_and_bias_stay_small_and_leave_no_multiprocessor_idle(width):
+    view = rows_of(2**26 // width, width)
+    tiling = plans.rows_backward_tiling(view, False, RULES)
+    parts = plans.most_summing_parts(view, tiling, 132)
+    assert 2 * 4 * parts * width < 2 * 2**26 / 10 and parts * tiling.columns >= 2 * 132

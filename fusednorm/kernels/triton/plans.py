@@ -14,6 +14,9 @@ MOST_STEPS = 512
 # More waves than the fewest are tried, as their last one may be fuller.
 WAVES_TRIED = 8
 SUMMING_WARPS = 4
+# A part keeps float32 sums for weight and bias. Over this many rows they come to a twelfth of a half input.
+FEWEST_PART_ROWS = 48
+BUSY_WARPS = 16  # on each SM, which is what kernels of 128 registers get
 
 
 class Tiling(NamedTuple):
@@ -57,6 +60,12 @@ def parts_for(tiling: Tiling, wave: int, fewest_steps: int = 1) -> int:
         return cdiv(parts * columns, wave) * (cdiv(steps, parts) + 1)
 
     return min((min(most, waves * wave // columns) for waves in range(first, first + WAVES_TRIED)), key=duration)
+
+
+def most_summing_parts(view: RowView, tiling: Tiling, multiprocessors: int) -> int:
+    """Returns how many parts are worth their own sums for weight and bias, or are needed to keep the card busy."""
+    busy = BUSY_WARPS * multiprocessors // (tiling.warps * tiling.columns)
+    return max(1, busy, view.rows // view.groups // FEWEST_PART_ROWS)
 
 
 def _row_constants(view: RowView) -> dict[str, int]:

@@ -70,7 +70,7 @@ class _BackwardSchedule(NamedTuple):
 class RowsBackwardLaunch(Launch):
     def __init__(self, norm: RowNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
         super().__init__(operands.stats)
-        self.norm, self.rules = norm, card_of(operands.x).rules
+        self.norm, (self.multiprocessors, self.rules) = norm, card_of(operands.x)
         self.operands, self.wanted = RowBackwardOperands(*without_values(operands)), without_values(wanted)
 
     def _schedule(self, view: RowView) -> _BackwardSchedule:
@@ -88,6 +88,7 @@ class RowsBackwardLaunch(Launch):
             summing = _row_sums.build(own.warps, (*operands[:-1], row_sums), **own.constants, **_constants(norm))
             sum_rows = summing.bind(own.columns, **numbers)
         if partials is not None:
+            parts = min(parts, plans.most_summing_parts(view, tiling, self.multiprocessors))
             finish = bind_finish(ChannelView(1, 1, parameters, 1), parts, partials, dweight, dbias, None, None)
         differentiate = build.bind(parts * tiling.columns, parts=parts, **numbers)
         return _BackwardSchedule(sum_rows, differentiate, finish, 2 * parts * parameters)
