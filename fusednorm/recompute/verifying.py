@@ -8,7 +8,7 @@ update.
 import atexit
 import os
 from collections import defaultdict, deque
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -67,7 +67,8 @@ def verify(rebuilt: Tensor, got: Checksum, expected: Checksum, stream: torch.Str
         raise RuntimeError(_DIFFERS.format(f"a {rebuilt.dtype} tensor {list(rebuilt.shape)}"))
 
 
-def _difference(parts: Tensor, count: int) -> Tensor:
+def _difference(parts: Any, count: int) -> Any:
+    """Takes a tensor or a NumPy array, whose first `count` parts are of rebuilt tensors."""
     return (parts[:count].sum() - parts[count:].sum()) & _MASK
 
 
@@ -114,7 +115,8 @@ def _read_copies(waits: bool) -> None:
         elif not copy.done.query():
             _copies.appendleft(copy)
             return
-        if _difference(copy.parts, copy.rebuilt):
+        # torch's sum would wake its CPU threads, which then spin for milliseconds beside the next step.
+        if _difference(copy.parts.numpy(), copy.rebuilt):
             wait_in_the_next_backward()
             raise RuntimeError(_DIFFERS.format("in this or a recent backward pass, a tensor"))
 
