@@ -13,7 +13,7 @@ from fusednorm.ops.moments import moments
 from fusednorm.ops.plans import wants_grad
 
 Dims = int | Sequence[int] | None
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def _correction(op: str, unbiased: object, correction: object) -> float:
@@ -30,7 +30,7 @@ def _spread_and_mean(
     op: str, x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any, aliases: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     for name in aliases:
-        if name not in _NUMPY_NAMES:
+        if name not in NUMPY_NAMES:
             raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
     dim, keepdim = aliases.get("axis", dim), aliases.get("keepdims", keepdim)
     if isinstance(dim, bool) and unbiased is None:  # the form var(input, unbiased)

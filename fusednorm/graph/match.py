@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 from fusednorm.graph.nodes import Node, is_constant, nodes_in
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands
+from fusednorm.moments import NUMPY_NAMES
 from fusednorm.ops.calls import ChannelNormCall
+from fusednorm.ops.checks import FLOATS
 from fusednorm.ops.traced import decoded, fused_norm
 
 _HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (*_HALVES, torch.float32, torch.float64)
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _BY_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -67,7 +67,7 @@ def is_number(value: object) -> TypeGuard[float]:
 
 
 def is_float(node: object) -> TypeGuard[Node]:
-    return isinstance(node, Node) and getattr(node.value, "dtype", None) in _FLOATS
+    return isinstance(node, Node) and getattr(node.value, "dtype", None) in FLOATS
 
 
 def _args(node: object, name: str, count: int) -> tuple[Any, ...] | None:
@@ -105,7 +105,7 @@ def _reduction(node: Any, name: str) -> tuple[Node, tuple[int, ...]] | None:
         return None
     names = ("dim", "keepdim") if name == "mean" else ("dim", "unbiased", "keepdim")
     arguments = dict(zip(names, node.args[1:], strict=False))
-    arguments |= {_NUMPY_NAMES.get(key, key): value for key, value in node.kwargs.items()}
+    arguments |= {NUMPY_NAMES.get(key, key): value for key, value in node.kwargs.items()}
     dim, keepdim = arguments.pop("dim", None), arguments.pop("keepdim", False)
     biased: list[dict[str, Any]] = [{}] if name == "mean" else [{"unbiased": False}, {"correction": 0}]
     dims = (dim,) if type(dim) is int else dim
