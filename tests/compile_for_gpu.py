@@ -96,7 +96,9 @@ def every_option():
             bias,
         )
     for activation in "relu6", "hardswish", "sigmoid", "gelu_tanh":
-        differentiate(lambda x, a=activation: fn.rms_norm(x, (8,), activation=a), torch.empty(3, 8))
+        differentiate(lambda x, a=activation: fn.rms_norm(x, (8,), activation=a), torch.empty(3, 8, dtype=F64))
+    for name in "layer_norm", "rms_norm", "channel_layer_norm", "group_norm", "batch_norm", "var_mean":
+        case(name, (3, 6, 7), F32)  # so short that a thread has one term of a sum
     case("rms_norm", (2, 20000), F64)
     case("batch_norm_eval_add_silu", (3, 16, 49), F16)
     case("batch_norm_eval", (1, 2, 1), F16)
@@ -149,6 +151,21 @@ def thread_shapes(ttgir):
     return [json.loads(layouts[name]) for name in re.findall(r"tt\.load .*tensor<\d+x.*(#blocked\d*)>", ttgir)]
 
 
+def shuffled_products(ptx):
+    """How often a thread hands a product to another, in a reduction."""
+    products = set(re.findall(r"\bmul(?:\.rn)?\.f(?:32|64)\s+(%\w+),", ptx))
+    for targets, source in re.findall(r"\b(?:mov\.b32|mov\.b64|cvt\.u32\.u64)\s+(%\w+|\{.*?\}), (%\w+);", ptx):
+        if source in products:
+            products.update(re.findall(r"%\w+", targets))
+    return sum(source in products for source in re.findall(r"shfl\.sync\.bfly\.b32\s+%\w+, (%\w+)", ptx))
+
+
+def rounded_constants(ptx):
+    """The float64 constants that fill a float32's digits and no more, as one does that has been through that type."""
+    found = {int(digits, 16) for digits in re.findall(r"\b0[dD]([0-9A-F]{16})", ptx)}
+    return [hex(bits) for bits in found if bits % 2**29 == 0 and bits % 2**37]
+
+
 def describe(build, code, programs, tensors):
     launcher, ptx = build.launcher, code.asm.get("ptx", "")
     present = {name: tensor is not None for name, tensor in zip(launcher.function.arg_names, tensors, strict=False)}
@@ -161,6 +178,8 @@ def describe(build, code, programs, tensors):
         "programs": programs,
         "wave": build.wave,
         "warps": build.warps,
+        "shuffled_products": shuffled_products(ptx),
+        "rounded_constants": rounded_constants(ptx),
         "wide_loads": "ld.global.v4" in ptx,
         "loads_after_reduction": after_reduction.count("ld.global"),
         "thread_shapes": thread_shapes(code.asm["ttgir"]),

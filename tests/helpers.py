@@ -18,8 +18,12 @@ F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float6
 DTYPES = [F32, BF16, F16, F64]
 # Largest error over largest value. Half types get one rounding to nearest, and no second.
 TOLERANCE = {F64: 1e-12, F32: 2e-6, F16: 2**-11 + 2e-6, BF16: 2**-8 + 2e-6}
-ACTIVATE = {None: lambda z: z, "gelu_tanh": functools.partial(F.gelu, approximate="tanh")} | {
-    name: getattr(F, name) for name in ("relu", "silu", "gelu", "relu6", "leaky_relu", "hardswish", "sigmoid")
+ACTIVATE = {
+    None: lambda z: z,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    # On CUDA, torch's multiplies by a float32 1/6 even in float64.
+    "hardswish": lambda z: F.hardswish(z.cpu()).to(z.device),
+    **{name: getattr(F, name) for name in ("relu", "silu", "gelu", "relu6", "leaky_relu", "sigmoid")},
 }
 PRIMITIVES = [
     "rows_forward",

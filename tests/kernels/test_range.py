@@ -93,3 +93,11 @@ def test_the_reference_maths_has_the_same_range(name, sigma):
             results.append([y, *torch.autograd.grad(y, inputs[0], randn(*y.shape, seed=1).to(y))])
     for pair in zip(*results, strict=True):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize("mean", [1e4, 1e6])
+@pytest.mark.parametrize("shape", [(3, 6, 8, 8), (2, 12, 4, 4), (5, 3, 4, 8)])
+def test_a_few_channels_with_a_large_mean(backend, shape, mean):
+    """Each of a GPU's threads then has one term of a sum."""
+    case = CASES["channel_layer_norm"]
+    assert_near(case.fused(*(inputs := case.inputs(shape, offset=mean))), case.exact(*(t.double() for t in inputs)))

@@ -96,3 +96,15 @@ def test_a_wave_follows_from_the_registers_that_the_driver_reports():
     for entry in huge:
         assert (entry["warps"], entry["wave"]) == (4, 132 * 7)  # 72 registers a thread
         assert -entry["programs"] % entry["wave"] < entry["programs"] / 50
+
+
+@on_sm_90
+def test_threads_get_the_same_bits_of_every_statistic():
+    """A gradient's sums are only ever multiplied and added, so their last bits may differ."""
+    measuring = "rows_forward_kernel", "columns_forward_kernel", "normalize_kernel", "moments_kernel", "merge_kernel"
+    assert not [entry for entry in launches_of(*measuring, "moments_backward_kernel") if entry["shuffled_products"]]
+
+
+@on_sm_90
+def test_no_float64_constant_has_been_rounded_to_float32():
+    assert not [(entry["kernel"], found) for entry in launches("90") if (found := entry["rounded_constants"])]

@@ -16,6 +16,7 @@ from fusednorm.kernels.triton.welford import (
     row_sum,
     scale_for,
     second_moment,
+    sum_of_squares,
     update_lanes,
 )
 
@@ -68,9 +69,9 @@ def _moments(
     elif CENTER:
         deviation = row_sum(d)
         lo = deviation / count
-        m2 = second_moment(row_sum(d * d), deviation, lo)
+        m2 = second_moment(sum_of_squares(d, width), deviation, lo)
     else:
-        m2 = row_sum(d * d)
+        m2 = sum_of_squares(d, width)
     return lo, m2
 
 

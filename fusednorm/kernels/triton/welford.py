@@ -1,4 +1,8 @@
-"""Welford's algorithm around a two-float mean. Tiles are [statistics, values]."""
+"""Welford's algorithm around a two-float mean. Tiles are [statistics, values].
+
+After a reduction several threads hold its result, and all must hold the same bits. So no thread's share of a statistic
+may be a bare product: each thread would fuse its own into the first addition, and round the other's.
+"""
 
 import triton
 import triton.language as tl
@@ -7,6 +11,8 @@ from fusednorm.kernels import contracts
 
 SHRINK, GROW = tl.constexpr(contracts.SHRINK), tl.constexpr(contracts.GROW)
 MOST_SQUARES, LEAST_VARIANCE = tl.constexpr(contracts.MOST_SQUARES), tl.constexpr(contracts.LEAST_VARIANCE)
+MOST_SPREAD = tl.constexpr(2.0**116)  # that `coarsened` can multiply without an overflow
+MOST_ROW_THREADS = tl.constexpr(512)  # a longer row gives each thread several values
 
 
 @triton.jit
@@ -78,17 +84,27 @@ def row_sum(values: tl.tensor, sharers: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def sum_of_squares(d: tl.tensor, width: tl.tensor) -> tl.tensor:
+    squares = d * d
+    if d.shape[1] <= MOST_ROW_THREADS:  # the selection changes no value, but makes each thread round its squares
+        squares = tl.where(tl.arange(0, d.shape[1])[None, :] < width, squares, 0.0)
+    return row_sum(squares)
+
+
+@triton.jit
 def coarsened(mean: tl.tensor, spread: tl.tensor) -> tl.tensor:
     """Drops bits far below the spread: `x - hi` would round them the same way for most x, and so bias its sums."""
-    grid = tl.where(spread < 1e35, spread, 1e35) * tl.where(mean < 0, -256.0, 256.0)
+    grid = tl.where(spread < MOST_SPREAD, spread, MOST_SPREAD) * tl.where(mean < 0, -256.0, 256.0)
     return finite_or_zero((mean - grid) + grid)
 
 
 @triton.jit
 def centre(x: tl.tensor, mask: tl.tensor, pivot: tl.tensor, count: tl.tensor, sharers: tl.tensor = None) -> tl.tensor:
     """A finite float near the tile's mean, to serve as `hi`. The pivot keeps large values from overflowing."""
+    # A power of two scales exactly, and this one is small enough that the sum cannot overflow.
+    TERMS: tl.constexpr = x.shape[1] if sharers is None else x.numel
     pivot = finite_or_zero(pivot)
-    shift = row_sum(tl.where(mask, x - pivot, 0.0) * (1.0 / count), sharers)
+    shift = row_sum(tl.where(mask, x * (1.0 / TERMS) - pivot * (1.0 / TERMS), 0.0), sharers) * (TERMS / count)
     return coarsened(pivot + shift, tl.abs(shift))
 
 
