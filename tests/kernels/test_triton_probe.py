@@ -1,14 +1,16 @@
 """A first run on a GPU: the probe, threads that race to a build, and which card a rank touches."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from commands import needs_extra
-from helpers import randn
+from helpers import randn, run_python
 
 pytest.importorskip("triton")
 from fusednorm.kernels.triton import launch, probe
@@ -104,3 +106,40 @@ def test_a_rank_asks_only_about_its_own_card(monkeypatch, variable):
     command.backend_for(on_gpu=True)
     records.environment(on_gpu=True)
     assert asked == [torch.device("cuda", 2)] * 2
+
+
+LOADING = """
+import os, sys, torch, triton, compile_for_gpu, fusednorm
+from unittest import mock
+from fusednorm.kernels.triton import launch
+
+compile_for_gpu.stub_driver("90")
+fusednorm.ops.dispatch.choose = lambda device: ("triton", "")
+launch.direct_devices.update([-1] if sys.argv[1] == "direct" else [])
+load, launches = triton.runtime.driver.active.utils.load_binary, compile_for_gpu.StubLauncher.calls
+for start in 0, 1:  # the second is misaligned, and needs another build
+    x = torch.empty(9)[start:][:8]
+    load.side_effect = RuntimeError("Triton Error [CUDA]: out of memory")
+    try:
+        fusednorm.functional.rms_norm(x, (8,))
+    except torch.OutOfMemoryError as error:
+        print(str(error).startswith("CUDA out of memory."), len(launches))
+    load.side_effect = [load.side_effect, load.return_value] if start == 0 else None  # emptying torch's cache helps
+    fusednorm.functional.rms_norm(x, (8,))
+    print(launches[-1][4], len(launches))
+print(os.environ["TRITON_CACHE_DIR"])
+"""
+
+
+@pytest.mark.parametrize("launcher", ["direct", "public"])
+def test_a_full_card_and_a_cache_that_cannot_be_written_stop_no_later_launch(launcher):
+    cache = os.path.join(os.devnull, "cache")
+    said = run_python("-c", LOADING, launcher, TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache).stdout
+    assert said.splitlines() == ["True 0", "2 1", "True 1", "2 2", cache], "2 is the handle of the loaded kernel"
+
+
+@pytest.mark.gpu
+def test_a_full_card_is_no_lasting_obstacle(launchers):
+    launchers[True] = launchers[False] = mock.Mock(side_effect=torch.OutOfMemoryError())
+    with pytest.raises(torch.OutOfMemoryError):
+        obstacle()

@@ -16,6 +16,7 @@ from triton.runtime.jit import MockTensor
 from fusednorm.kernels import forks
 from fusednorm.kernels.layout import picker, picking
 from fusednorm.kernels.triton import occupancy
+from fusednorm.kernels.triton.loading import loaded
 
 _data_ptr = Tensor.data_ptr
 # The devices on which the probe has seen a direct launch compute the right value.
@@ -71,22 +72,19 @@ class Build:
         if launcher.interpreted:
             self.wave = occupancy.wave(device, warps, occupancy.ASSUMED_REGISTERS, 0)
         else:
-            self.compiled = self._compile([None if dtype is None else MockTensor(dtype) for dtype in dtypes])
+            self.compiled = self.compile([None if dtype is None else MockTensor(dtype) for dtype in dtypes])
             self.wave = occupancy.wave(device, warps, self.compiled.n_regs, self.compiled.metadata.shared)
 
-    def _compile(self, tensors: Sequence[Any]) -> Any:
+    def compile(self, tensors: Sequence[Any]) -> Any:
         numbers = [0] * len(self.launcher.numbers)
+        arguments = (*tensors, *numbers, *self.constants)
         # Triton marks a kernel as ready before it has loaded it, so no other thread may look until then.
         with forks.compiling, torch.cuda.device(self.device):
-            compiled = self.launcher.function.run(
-                *tensors, *numbers, *self.constants, num_warps=self.warps, grid=(1,), warmup=True
-            )
-            compiled.run  # noqa: B018 (this loads the code, which is what tells its registers)
-        return compiled
+            return loaded(lambda: self.launcher.function.run(*arguments, num_warps=self.warps, grid=(1,), warmup=True))
 
     def entry_for(self, tensors: Sequence[Tensor | None], pointers: Sequence[int]) -> tuple[Any, ...]:
         key = tuple([pointer % 16 == 0 for pointer in pointers])
-        return _entry(self.misaligned.get(key) or self.misaligned.setdefault(key, self._compile(tensors)))
+        return _entry(self.misaligned.get(key) or self.misaligned.setdefault(key, self.compile(tensors)))
 
     def bind(self, programs: int, directly: bool = False, /, **numbers: float) -> "BoundKernel":
         scalars = (*[numbers[name] for name in self.launcher.numbers], *self.constants)
@@ -103,9 +101,17 @@ class BoundKernel:
     def __call__(self, *tensors: Tensor | None) -> None:
         if not self.programs:
             return
-        # This too may build, and the interpreter keeps its program in global state and computes with NumPy.
+        build = self.build
+        launch = build.launcher.function[(self.programs,)]
+        # The interpreter keeps its program in global state, and computes with NumPy.
         with forks.compiling, np.errstate(all="ignore"):
-            self.build.launcher.function[(self.programs,)](*tensors, *self.scalars, num_warps=self.build.warps)
+            try:
+                launch(*tensors, *self.scalars, num_warps=build.warps)
+            except (OSError, RuntimeError):
+                if build.launcher.interpreted:
+                    raise
+                build.compile(tensors)  # misaligned tensors need another build, which Triton alone may have failed at
+                launch(*tensors, *self.scalars, num_warps=build.warps)
 
 
 class DirectKernel(BoundKernel):

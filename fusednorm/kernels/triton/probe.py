@@ -52,6 +52,8 @@ def _choose_the_launcher(build: Build, device: torch.device) -> None:
         try:
             _check_a_launch(build, device, directly=True)
             return direct_devices.add(build.device)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             logger.warning("fusednorm uses the slower, public launch of Triton %s: %r", triton.__version__, error)
     _check_a_launch(build, device, directly=False)
@@ -68,6 +70,8 @@ def build_obstacle(device: torch.device, is_capturing: bool) -> str | None:
             # A new thread has none of the caller's modes, such as fake tensors or torch.func.
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(_choose_the_launcher, build, device).result()
+    except torch.OutOfMemoryError:  # it may pass, and an obstacle is remembered
+        raise
     except Exception as error:  # the compiler, ptxas and the driver each raise their own kinds
         cause = " ".join(str(error).split())[-300:]
         return f"Triton {triton.__version__} cannot build for this GPU: {type(error).__name__}: {cause}"
