@@ -18,6 +18,7 @@ RECOMPUTING = Feature(
     "torch._assert_async",
     "torch._C._autograd._top_saved_tensors_default_hooks",
     "torch._C._autograd._get_current_graph_task_keep_graph",
+    "torch._C._current_graph_task_id",
     "torch._C._storage_Use_Count",
     "torch._C._FunctionBase._raw_saved_tensors",
     "torch.autograd.Variable._execution_engine.queue_callback",
@@ -33,6 +34,7 @@ saved_tensors_hooks = private("torch._C._autograd._top_saved_tensors_default_hoo
 # Whether the backward that is running retains its graph. It is true outside backward.
 keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
 storage_use_count = private("torch._C._storage_Use_Count")
+_graph_task_id = private("torch._C._current_graph_task_id")
 address_of, version_of = attrgetter("_cdata"), attrgetter("_version")
 age_of = methodcaller("_sequence_nr")
 
@@ -74,13 +76,14 @@ def version_witness(tensor: Tensor) -> Tensor:
     return witness
 
 
-def after_backward(callback: Callable[[], None]) -> bool:
-    """False if no backward is running."""
-    try:
-        cast(Any, torch.autograd.Variable)._execution_engine.queue_callback(callback)
-    except RuntimeError:
-        return False
-    return True
+def running_backward() -> int | None:
+    """Returns the number of the innermost backward that this thread is working for."""
+    number = _graph_task_id()
+    return None if number < 0 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    cast(Any, torch.autograd.Variable)._execution_engine.queue_callback(callback)
 
 
 def node_class(operator: str, overload: int = 0) -> type:

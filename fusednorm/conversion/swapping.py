@@ -11,7 +11,6 @@ from torch import nn
 from fusednorm import adapters, compat, modules
 from fusednorm.conversion.choosing import can_change_class, held_forwards, named_modules, verdicts
 from fusednorm.recompute.dropping import NORMS_ONLY, after_forward
-from fusednorm.recompute.verifying import wait_in_the_next_backward
 
 Model = TypeVar("Model", bound=nn.Module)
 Exclusion = str | type | nn.Module
@@ -78,8 +77,6 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = (), reco
     mark = NORMS_ONLY if any(norms.isdisjoint(module.modules()) for module in excluded - inner) else True
     for module in fused_now if recompute else ():
         vars(module)[compat.RECOMPUTES] = mark
-    if recompute:
-        wait_in_the_next_backward()
     if not swaps and not (recompute and fused_now):
         cause = "its norms were all skipped or excluded" if found else "it has no norm that fusednorm knows"
         cause = "its norms are fused already" if any(verdict.is_fused for verdict in found) else cause

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from fusednorm import compat
+
 _DENORMAL = math.ulp(0.0)
 
 
@@ -24,6 +26,7 @@ class Context(NamedTuple):
     settings: CpuSettings | None = None
     stream: torch.Stream | None = None
     is_capturing: bool = False
+    backward: int | None = None  # the one inside which forward ran
 
 
 def _cpu_settings() -> CpuSettings:
@@ -42,7 +45,7 @@ def context_on(backend: str, device: torch.device) -> Context:
     if device.type == "cpu":
         return Context(backend, device, _cpu_settings())
     stream = torch.accelerator.current_stream(device.index)
-    return Context(backend, device, None, stream, torch.cuda.is_current_stream_capturing())
+    return Context(backend, device, None, stream, torch.cuda.is_current_stream_capturing(), compat.running_backward())
 
 
 def is_current(context: Context) -> bool:
@@ -55,7 +58,8 @@ def is_current(context: Context) -> bool:
 @contextmanager
 def entered(context: Context) -> Iterator[None]:
     if context.settings is None:
-        with context.stream:  # type: ignore[union-attr]
+        # A stream that is the current one of its device does not select that device.
+        with torch.accelerator.device_index(context.device.index), context.stream:  # type: ignore[union-attr]
             yield
         return
     before = _cpu_settings()

@@ -14,6 +14,7 @@ from fusednorm.ops.rebuilding import Rebuilder, recording
 from fusednorm.recompute.contexts import context_on
 from fusednorm.recompute.norms import NormRecord
 from fusednorm.recompute.values import this_thread
+from fusednorm.recompute.verifying import compare_at_the_end
 from fusednorm.recompute.walk import Walk, new_nodes
 
 # A tensor under this share of the next norm's result is kept.
@@ -36,7 +37,9 @@ def _after_norm(
     if compat.saved_tensors_hooks(False) is not None:  # a checkpoint, or the like, means to free the memory itself
         return
     node.record = None if rebuilder.run is None else NormRecord(rebuilder, weight, bias, y)
-    walk = Walk(context_on(rebuilder.backend, y.device), max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm)
+    context = context_on(rebuilder.backend, y.device)
+    compare_at_the_end(context.backward)
+    walk = Walk(context, max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm)
     walk.visit(new_nodes(inputs))
     # What the model's own code still holds at its last norm can only go when backward begins.
     node.before_backward = this_thread.unreleased.release_the_unreachable

@@ -138,7 +138,7 @@ class Value:
             got = checksum_from(checksum(self.context.backend, tensor) if parts is None else parts)
         if tensor.stride() != self.strides:  # those of size 1 decide the layout of later results
             tensor = tensor.as_strided(self.shape, self.strides)
-        verify(tensor, got, self.checksum, self.context.stream)
+        verify(tensor, got, self.checksum, self.context)
         self.tensor = tensor
         if not compat.keeps_graph():
             # It is now held just as torch would hold it, until its last reader goes. The recipe would hold more.

@@ -1,19 +1,18 @@
 """Compares each rebuilt tensor's checksum with the one that was taken when its memory was let go.
 
-A CPU compares at once. At the end of a backward on a GPU, all its checksums are copied to the host without waiting.
-The next backward compares them. Only the first waits, so that a write in the model's own code is caught before any
-update.
+A CPU compares at once. A GPU's checksums are read together at the end of backward, which waits for them, so that no
+optimizer can use a wrong gradient.
 """
 
-import atexit
-import os
-from collections import defaultdict, deque
+from collections import defaultdict
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from fusednorm import compat
+from fusednorm.recompute.contexts import Context, entered
 
 # On a GPU it stays in parts. On a CPU even so small a tensor would keep the heap around it from being reused.
 Checksum: TypeAlias = int | Tensor
@@ -32,39 +31,13 @@ _DIFFERS_IN_A_GRAPH = (
 
 
 class _Comparison(NamedTuple):
-    stream: torch.Stream
+    context: Context
     got: Tensor
     expected: Tensor
 
 
-class _Copy(NamedTuple):
-    parts: Tensor  # on the host
-    rebuilt: int  # how many of them are of rebuilt tensors
-    done: torch.Event
-
-
-_comparisons: deque[_Comparison] = deque()
-_copies: deque[_Copy] = deque()
-_has_waited = False
-
-
 def checksum_from(parts: Tensor) -> Checksum:
     return sum(parts.tolist()) & _MASK if parts.is_cpu else parts
-
-
-def wait_in_the_next_backward() -> None:
-    global _has_waited
-    _has_waited = False
-
-
-def verify(rebuilt: Tensor, got: Checksum, expected: Checksum, stream: torch.Stream | None) -> None:
-    if isinstance(got, Tensor) and isinstance(expected, Tensor) and stream is not None:
-        _comparisons.append(_Comparison(stream, got, expected))
-        if not compat.after_backward(_send_to_the_host):  # someone is reading a node's saved tensor
-            wait_in_the_next_backward()
-            _send_to_the_host()
-    elif got != expected:
-        raise RuntimeError(_DIFFERS.format(f"a {rebuilt.dtype} tensor {list(rebuilt.shape)}"))
 
 
 def _difference(parts: Any, count: int) -> Any:
@@ -72,55 +45,55 @@ def _difference(parts: Any, count: int) -> Any:
     return (parts[:count].sum() - parts[count:].sum()) & _MASK
 
 
-def _send_to_the_host() -> None:
-    global _has_waited
-    if not _comparisons:
-        return
+def _compare(comparisons: list[_Comparison]) -> None:
     by_stream = defaultdict(list)
-    for comparison in _take_comparisons():
-        by_stream[comparison.stream].append(comparison)
-    is_capturing = False
-    for stream, comparisons in by_stream.items():
-        with stream:
-            _, got, expected = zip(*comparisons, strict=True)
+    for comparison in comparisons:
+        by_stream[comparison.context.stream].append(comparison)
+    for group in by_stream.values():
+        contexts, got, expected = zip(*group, strict=True)
+        with entered(contexts[0]):
             parts, count = torch.cat(got + expected), sum(map(Tensor.numel, got))
-            if torch.cuda.is_current_stream_capturing():  # a replay runs no Python
+            if contexts[0].stream is not None and torch.cuda.is_current_stream_capturing():  # a replay runs no Python
                 compat.assert_on_the_device(_difference(parts, count) == 0, _DIFFERS_IN_A_GRAPH)
-                is_capturing = True
-            else:
-                _copies.append(_Copy(parts.to("cpu", non_blocking=True), count, stream.record_event()))
-    if not is_capturing:
-        waits, _has_waited = not _has_waited, True
-        _read_copies(waits)
+            # torch's sum would wake its CPU threads, which then spin for milliseconds beside the next step.
+            elif _difference(parts.cpu().numpy(), count):
+                raise RuntimeError(_DIFFERS.format("a tensor"))
 
 
-def _take_comparisons() -> list[_Comparison]:
-    """Another thread's backward may be adding or taking some too."""
-    taken = []
-    try:
-        while True:
-            taken.append(_comparisons.popleft())
-    except IndexError:
-        return taken
+class _Pending:
+    """The comparisons that one backward makes at its end."""
+
+    def __init__(self, backward: int) -> None:
+        self.backward, self.comparisons = backward, list[_Comparison]()
+
+    def compare(self) -> None:
+        _pending.pop(self.backward, None)
+        _compare(self.comparisons)
 
 
-def _read_copies(waits: bool) -> None:
-    while True:
-        try:
-            copy = _copies.popleft()
-        except IndexError:
-            return
-        if waits:
-            copy.done.synchronize()
-        elif not copy.done.query():
-            _copies.appendleft(copy)
-            return
-        # torch's sum would wake its CPU threads, which then spin for milliseconds beside the next step.
-        if _difference(copy.parts.numpy(), copy.rebuilt):
-            wait_in_the_next_backward()
-            raise RuntimeError(_DIFFERS.format("in this or a recent backward pass, a tensor"))
+# By the number of their backward. Only that holds them, so they also go if it ends in an error.
+_pending: WeakValueDictionary[int, _Pending] = WeakValueDictionary()
 
 
-atexit.register(_read_copies, waits=True)
-if hasattr(os, "register_at_fork"):  # a child cannot use its parent's GPU
-    os.register_at_fork(after_in_child=_copies.clear)
+def compare_at_the_end(backward: int | None) -> _Pending | None:
+    """Takes the backward that is running now, if one is."""
+    if backward is None:
+        return None
+    fresh = _Pending(backward)
+    if (pending := _pending.setdefault(backward, fresh)) is fresh:
+        compat.after_backward(fresh.compare)
+    return pending
+
+
+def verify(rebuilt: Tensor, got: Checksum, expected: Checksum, context: Context) -> None:
+    if not (isinstance(got, Tensor) and isinstance(expected, Tensor)):
+        if got != expected:
+            raise RuntimeError(_DIFFERS.format(f"a {rebuilt.dtype} tensor {list(rebuilt.shape)}"))
+        return
+    comparison = _Comparison(context, got, expected)
+    # A reentrant checkpoint runs a forward and a backward inside another backward, and only that one need wait.
+    enclosing = None if context.backward is None else _pending.get(context.backward)
+    if pending := enclosing or compare_at_the_end(compat.running_backward()):
+        pending.comparisons.append(comparison)
+    else:  # someone is reading a node's saved tensor
+        _compare([comparison])

@@ -102,29 +102,39 @@ def gradients(model, y):
 
 
 @needs_cuda
-def test_only_the_first_backward_of_a_recomputing_model_waits(triton):
+def test_a_recomputing_backward_waits_only_at_its_end(triton):
     (plain, model), x = recomputing_blocks(), image()
     gradients(model, model(x))
-    with primitive_calls() as calls, mock.patch.object(verifying, "_read_copies") as read:
+    with primitive_calls() as calls, mock.patch.object(verifying, "_compare") as compare:
         torch.cuda.set_sync_debug_mode("error")
         try:
             got = gradients(model, model(x))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert calls.count("channels_rebuild") == 2 and read.call_args_list == [mock.call(False)]
+    assert calls.count("channels_rebuild") == 2 and compare.call_count == 1
     torch.testing.assert_close(got, gradients(plain, plain(x)))
 
 
 @needs_cuda
-def test_a_later_unseen_write_is_reported_by_the_next_backward(triton):
+def test_a_later_unseen_write_is_reported_by_its_own_backward(triton):
     (_, model), x = recomputing_blocks(), image()
     gradients(model, model(x))
     with model[2].register_forward_hook(lambda _, given, y: (y.data.mul_(2), None)[1]):
         y = model(x)
-    with pytest.raises(RuntimeError, match="in this or a recent backward pass"):
+    with pytest.raises(RuntimeError, match="differs from the one that forward used"):
         gradients(model, y)
-        torch.cuda.synchronize()
-        gradients(model, model(x))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("first", ["cuda:0", "cuda:1"])
+def test_recomputing_on_another_gpu_and_over_two(triton, first):
+    found = []
+    for model in recomputing_blocks():
+        hidden = model[:4].to(first)(image().to(first))
+        with primitive_calls() as calls:
+            found.append(gradients(model, model[4:].to("cuda:1")(hidden.to("cuda:1"))))
+    assert "channels_rebuild" in calls
+    torch.testing.assert_close(*found)
 
 
 @needs_cuda

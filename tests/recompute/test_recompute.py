@@ -16,7 +16,6 @@ from cases import CASES
 from fusednorm import functional as fn
 from fusednorm import recompute_norms
 from fusednorm.measuring import memory_of
-from fusednorm.recompute.verifying import wait_in_the_next_backward
 from fusing import fused, observed
 from helpers import BF16, F32, affine, as_tuple, channels_last, primitive_calls, randn
 
@@ -118,7 +117,6 @@ def test_an_output_that_was_changed_is_kept(cpu, change):
 
 @pytest.mark.parametrize("change", [lambda y: replaced(y).double(), lambda y: changed_quietly(y.double()).float()])
 def test_a_change_that_left_no_trace_is_refused(backend, change):
-    wait_in_the_next_backward()
     with pytest.raises(RuntimeError, match=r"differs from the one that forward used.*through \.data"):
         assert_same_bits(lambda x: change(fn.layer_norm(x, (6,))).sin(), [randn(8, 6)])
 
