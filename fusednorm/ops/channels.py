@@ -148,7 +148,7 @@ class ChannelPass:
         self.spec, self.scope, self.empty = spec, launch_scope(name, x.device), compat.empty_strided(x.device)
         self.has_strided_parameters, self.stats_dtype = not are_contiguous(*by_channel), accumulator(x.dtype)
         self.geometry, self.backend = lru_cache(SIZES_KEPT)(self._geometry), kernels.load(spec.backend)
-        self.channels = x.shape[1] if spec.groups or any(tensor is not None for tensor in by_channel) else None
+        self.channels = x.shape[1] if any(tensor is not None for tensor in by_channel) else None
         result = new_like_input(torch.empty_strided(x.shape, x.stride(), device="meta"), spec, x.dtype)
         self.order = order_of(result)
         # A dimension of size 1 may have any stride, and torch's result may keep it. Such a plan serves one shape.
@@ -156,9 +156,9 @@ class ChannelPass:
         self.odd_strides = None if is_usual else result.stride()
 
     def _geometry(self, size: torch.Size) -> Geometry | None:
-        """Returns None if the parameters do not suit that shape."""
+        """Returns None if the parameters or the groups do not suit that shape."""
         shape = tuple(size)
-        if self.channels not in (None, shape[1]):
+        if self.channels not in (None, shape[1]) or shape[1] % (self.spec.groups or 1):
             return None
         strides = self.odd_strides or strides_in_order(shape, self.order)
         return Geometry(norm_view(shape, strides, self.spec.groups), shape, strides, stats_shape(shape, self.spec))
