@@ -91,7 +91,7 @@ class Reading:
         self.nodes[origin] = node = Node(self._concrete(fake))
         self.origins[node] = origin
         if node.value is not None:
-            node.memory, node.needs_gradient = compat.memory_of(fake), fake.requires_grad
+            node.memory, node.needs_gradient, node.sizes = compat.memory_of(fake), fake.requires_grad, tuple(fake.shape)
         is_new = node.value is not None and node.memory not in self._memories
         self._memories.add(node.memory)
         operands = [self.nodes[operand] for operand in origin.all_input_nodes]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeGuard, cast
 import torch
 from torch.nn import functional as F
 
+from fusednorm import compat
 from fusednorm.graph.nodes import Node, is_constant, nodes_in
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands
 from fusednorm.moments import NUMPY_NAMES
@@ -276,7 +277,9 @@ def _scaled_unit_vector(core: Node, unit: Node, number: float) -> Match | None:
     is_euclidean = is_number(power) and power == 2 and is_number(least) and least > 0
     if not (is_euclidean and is_float(x) and x.value.dim() > 0 and type(dim) is int and out is None):
         return None
-    if not math.isclose(number, x.value.shape[dim] ** 0.5, rel_tol=1e-15):
+    width = round(number * number) if 0 < number < 2**32 else 0
+    # Dynamo guards the answer either way, so the graph of another width does not serve this one.
+    if not (math.isclose(number, width**0.5, rel_tol=1e-15) and compat.guard_or_false(x.sizes[dim] == width)):
         return None
     return Match("rms_norm", unwidened(x), core, core, dims=(dim % x.value.dim(),), eps=0.0, least_length=least)
 

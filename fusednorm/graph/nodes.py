@@ -62,6 +62,7 @@ class Node:
     overwrites: frozenset[int | None] = frozenset()  # the memory that it may write
     is_new: bool = False  # whether it made that memory
     needs_gradient: bool = False
+    sizes: tuple[Any, ...] = ()  # as Dynamo has them, with its symbols
 
     @property
     def name(self) -> str | None:

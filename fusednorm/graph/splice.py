@@ -22,8 +22,6 @@ def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> list[
     # Every call goes in before any result is replaced, since one match's result may be another's operand.
     results: dict[Node, fx.Node] = {}
     for match in matches:
-        if match.least_length:  # the match holds for this width alone
-            int(fake_of(reading.origins[match.x]).shape[match.dims[0]])
         function, *arguments = call_for(match)
         args, kwargs = compat.map_leaves(
             lambda leaf: reading.origins[leaf] if isinstance(leaf, Node) else leaf, arguments

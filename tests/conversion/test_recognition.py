@@ -62,7 +62,9 @@ def test_normalize_keeps_its_floor_on_the_length(backend, dim, least):
 def test_normalize_is_no_norm_at_another_width(cpu):
     plain = module_of(lambda s, x: F.normalize(x, dim=-1) * 8**0.5)
     fused = converted(plain)
-    assert [bool(assert_same(fused, plain, randn(3, width))) for width in (8, 5, 6)] == [True, False, False]
+    assert [bool(assert_same(fused, plain, randn(3, width))) for width in (5, 8, 6)] == [False, True, False]
+    fused = converted(plain := module_of(lambda s, x: F.normalize(x, dim=-1) * 8**0.5))
+    assert [bool(assert_same(fused, plain, randn(3, width))) for width in (8, 5, 8)] == [True, False, True]
 
 
 def mean_square(x):
