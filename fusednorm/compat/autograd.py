@@ -1,6 +1,7 @@
 """Autograd's nodes, and the tensors that they save."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter, methodcaller
@@ -130,6 +131,26 @@ def saved_tensor(node: Any, name: str) -> Tensor | None:
         return getattr(node, f"_saved_{name}") if getattr(node, f"_raw_saved_{name}").unpack_hook is None else None
     except RuntimeError:
         return None
+
+
+def _users_of(node: Any, name: str) -> tuple[int, int] | None:
+    """Returns the counts of references to a saved tensor, and to its memory."""
+    if (tensor := saved_tensor(node, name)) is None or not is_ordinary(tensor):
+        return None
+    return sys.getrefcount(tensor), storage_use_count(address_of(tensor.untyped_storage()))
+
+
+@cache
+def _users_of_a_mask() -> tuple[int, int] | None:
+    """These depend on the versions of Python and torch."""
+    with torch.inference_mode(False), torch.enable_grad():
+        product = torch.ones(1, device="cpu", requires_grad=True) * torch.ones(1, device="cpu")
+    return _users_of(product.grad_fn, "other")
+
+
+def is_only_saved(node: Any, name: str) -> bool:
+    """Whether the program has no way to reach the tensor that the node saved. The caller must not hold it either."""
+    return _users_of(node, name) == _users_of_a_mask()
 
 
 def saved_tensors_with_slots(node: Any) -> list[tuple[Any, Tensor | None]]:

@@ -42,8 +42,8 @@ def _after_norm(
     walk = Walk(context, max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm)
     walk.visit(new_nodes(inputs))
     # What the model's own code still holds at its last norm can only go when backward begins.
-    node.before_backward = this_thread.unreleased.release_the_unreachable
-    node.before_backward()
+    node.before_backward = partial(this_thread.unreleased.release_the_unreachable, is_late=True)
+    this_thread.unreleased.release_the_unreachable()
 
 
 _OBSERVERS = {True: partial(_after_norm, False), NORMS_ONLY: partial(_after_norm, True)}

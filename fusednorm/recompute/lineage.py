@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from fusednorm import compat
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
+from fusednorm.ops.checks import FLOATS
 from fusednorm.ops.rebuilding import NORM_NODES
 from fusednorm.recompute import nodes
 from fusednorm.recompute.nodes import Edge
@@ -28,6 +29,7 @@ class Lineage(NamedTuple):
     has_norm: bool = False
     origin: NormRecord | None = None  # the norm that its first operands lead back to
     steps: int = 0  # since then, not counting views
+    writes: int = 0  # of the last steps, those that the graph shows to have written in place, if any did
 
 
 def _of_source(source: Source) -> Lineage | None:
@@ -41,12 +43,13 @@ def _of_source(source: Source) -> Lineage | None:
 def _of_slot(node: Any, name: str) -> Lineage | None:
     """An operand that the node has saved."""
     slot = compat.slot_of(node, name)
-    if isinstance(reader := slot.data, Reader):
-        return _of_source(reader)
+    if isinstance(slot.data, Reader):
+        return _of_source(slot.data)
+    is_only_saved = compat.is_only_saved(node, name)
     if (tensor := compat.saved_tensor(node, name)) is None or not compat.is_ordinary(tensor):
         return None
-    # With no gradient and another user, it may be a parameter's `data`. A mask has no other user.
-    if not tensor.requires_grad and compat.storage_use_count(compat.address_of(tensor.untyped_storage())) > 2:
+    # Unless it was computed, the program may change it unseen, as it does a buffer. A mask has no other user.
+    if tensor.grad_fn is None and not is_only_saved:
         return None
     borrowed = borrow(tensor)
     return None if borrowed is None else Lineage(borrowed)
@@ -132,6 +135,15 @@ def _kernel_activation(step: Step) -> Activation | None:
     return Activation("relu") if step.function is torch.relu else None
 
 
+def _may_have_worked_in_place(node: Any) -> bool:
+    """A node that saves its result would itself refuse any later write. Any other saves a backup if it writes."""
+    if not compat.has_slot(type(node), "self"):
+        return True
+    if isinstance(reader := compat.slot_of(node, "self").data, Reader):
+        return reader.is_a_backup
+    return (operand := compat.saved_tensor(node, "self")) is not None and nodes.is_a_backup(operand, node)
+
+
 def _of_activation(node: Any, nodes_left: int) -> Lineage | None:
     function, option_names, is_exact = nodes.ACTIVATIONS[type(node)]
     source = _of_operand(node.next_functions[0], nodes_left)
@@ -139,25 +151,28 @@ def _of_activation(node: Any, nodes_left: int) -> Lineage | None:
         if (saved := _of_slot(node, "self")) is None:
             return None
         # If the node saved a copy, it worked in place, and its result has the history of the original.
-        source = saved._replace(steps=1) if source is None else saved._replace(origin=source.origin, steps=source.steps)
+        history = source or Lineage(saved.recipe, steps=1)
+        source = saved._replace(origin=history.origin, steps=history.steps, writes=history.writes)
     if source is None:
         return None
+    source = source._replace(steps=source.steps + 1, writes=source.writes + 1 if _may_have_worked_in_place(node) else 0)
     step = Step(function, (source.recipe,), {name: compat.saved_option(node, name) for name in option_names})
     if isinstance(source.recipe, Norm) and _takes_an_activation(source.recipe) and (own := _kernel_activation(step)):
-        return source._replace(recipe=source.recipe._replace(activation=own), steps=source.steps + 1)
-    return source._replace(recipe=step, steps=source.steps + 1)
+        return source._replace(recipe=source.recipe._replace(activation=own))
+    return source._replace(recipe=step)
 
 
 def _of_copy(node: Any, nodes_left: int) -> Lineage | None:
     edge = node.next_functions[0]
     if (source := _of_operand(edge, nodes_left)) is None:
         return None
+    source = source._replace(steps=source.steps + 1, writes=0)
     if type(node) is nodes.CLONE:
-        return source._replace(steps=source.steps + 1)
-    result = compat.result_of(node)
-    if result.device != compat.result_of(*edge).device:
+        return source
+    operand, result = compat.result_of(*edge), compat.result_of(node)
+    if result.device != operand.device or operand.dtype not in FLOATS or result.dtype not in FLOATS:
         return None
-    return source._replace(recipe=Step(Tensor.to, (source.recipe,), {"dtype": result.dtype}), steps=source.steps + 1)
+    return source._replace(recipe=Step(Tensor.to, (source.recipe,), {"dtype": result.dtype}))
 
 
 def _of_view(node: Any, nodes_left: int) -> Lineage | None:
@@ -215,6 +230,8 @@ def was_written_unseen(lineage: Lineage, tensor: Tensor, is_a_backup: bool) -> b
     origin, writes_seen = lineage.origin, compat.version_of(tensor)
     if origin is not None and origin.storage() is tensor.untyped_storage():
         return writes_seen != lineage.steps  # each step was in place
+    if writes_seen > lineage.writes:
+        return True
     if origin is not None:
         writes_seen += compat.version_of(origin.witness)
     # One step at least made new memory.

@@ -62,6 +62,9 @@ CAT = compat.node_class("Cat")
 OTHER_NORMS = set(map(compat.node_class, (*_TORCH_NORMS.split(), "Rsqrt", "Sqrt")))
 RESHAPES = set(map(compat.node_class, ("Alias", "View", "UnsafeView", "ReshapeAlias")))
 TRANSPOSE, PERMUTE = compat.node_class("Transpose"), compat.node_class("Permute")
+_OTHER_VIEWS = "T Expand Select Slice Unsqueeze Split SplitWithSizes Unbind AsStrided Unfold Diagonal"
+VIEWS = {*RESHAPES, TRANSPOSE, PERMUTE, *map(compat.node_class, _OTHER_VIEWS.split())}
+VIEWS |= {compat.node_class("Squeeze", overload) for overload in range(3)}
 ACTIVATIONS = {
     compat.node_class("Relu"): ActivationNode(torch.relu, is_exact=True),
     CLAMP: ActivationNode(F.hardtanh, ("min_val", "max_val"), is_exact=True),
@@ -72,3 +75,10 @@ ACTIVATIONS = {
     compat.node_class("Mish"): ActivationNode(F.mish),
     compat.node_class("Gelu"): ActivationNode(F.gelu, ("approximate",)),
 }
+
+
+def is_a_backup(tensor: Tensor, saver: Any) -> bool:
+    """A step in place saves a copy of its operand, and then writes over the original."""
+    maker: Any = tensor.grad_fn
+    is_a_copy = type(maker) is CLONE and maker is not saver
+    return is_a_copy and saver.next_functions[0] == maker.next_functions[0]

@@ -8,38 +8,35 @@ from torch import Tensor
 from fusednorm import compat
 from fusednorm.ops.rebuilding import Rebuilder
 from fusednorm.recompute.recipes import Norm, Source
-from fusednorm.recompute.values import Borrowed
 
-# Parameters up to this share of the result are copied at once, while FSDP still has them. Others wait until needed.
-SMALL_PARAMETERS = 1 / 128
+# As shares of the result's bytes: parameters that are not worth a copy, and those whose copy may stay unused.
+LARGE_PARAMETERS, SMALL_PARAMETERS = 1 / 2, 1 / 128
 
 
 class NormRecord:
-    """It has its own copy of the parameters, which FSDP frees until the norm's own backward."""
+    """It copies the parameters at once. FSDP frees them until the norm's backward, and an offloader overwrites them."""
 
-    __slots__ = ("borrowed", "nbytes", "parameters", "rebuilder", "sources", "storage", "witness")
+    __slots__ = ("has_small_parameters", "parameters", "rebuilder", "sources", "storage", "witness")
 
     def __init__(self, rebuilder: Rebuilder, weight: Tensor | None, bias: Tensor | None, y: Tensor) -> None:
-        self.rebuilder, self.nbytes = rebuilder, y.nbytes
+        self.rebuilder = rebuilder
         self.storage, self.witness = weakref.ref(y.untyped_storage()), compat.version_witness(y)
         self.sources: tuple[Source, Source | None] | None = None  # known once a later norm's walk has passed
         self.parameters: list[Tensor | None] | None = None
-        self.borrowed: list[Borrowed | None] = []
         nbytes = (0 if weight is None else weight.nbytes) + (0 if bias is None else bias.nbytes)
+        self.has_small_parameters = nbytes <= SMALL_PARAMETERS * y.nbytes
         if y.is_cuda and any(parameter is not None and parameter.data_ptr() % 16 for parameter in (weight, bias)):
             return  # an aligned copy would get another build of the kernel, which may order its sums otherwise
-        if nbytes <= SMALL_PARAMETERS * y.nbytes:
+        if nbytes < LARGE_PARAMETERS * y.nbytes:
             self.parameters = [None if parameter is None else parameter.clone() for parameter in (weight, bias)]
-        elif nbytes < y.nbytes:  # else a copy would cost more than the result
-            self.borrowed = [None if parameter is None else Borrowed(parameter) for parameter in (weight, bias)]
+
+    def end_of_visit(self) -> None:
+        """A recipe that was made keeps its copy. A recurrent net would otherwise hold one for each step."""
+        if not self.has_small_parameters:
+            self.parameters = None
 
     def recipe(self) -> Norm | None:
-        if self.sources is None:
-            return None
-        if self.borrowed and all(parameter is None or parameter.is_intact() for parameter in self.borrowed):
-            self.parameters = [None if parameter is None else parameter.tensor.clone() for parameter in self.borrowed]
-        self.borrowed = []
-        if self.parameters is None:
+        if self.sources is None or self.parameters is None:
             return None
         weight, bias = self.parameters
         return Norm(self.rebuilder, *self.sources, weight, bias)

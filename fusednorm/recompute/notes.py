@@ -12,6 +12,11 @@ from fusednorm.recompute.values import Borrowed, Value
 VISITED = "fusednorm"
 
 
+def name_of(node: Any) -> object:
+    """Returns what stands for the node without holding it. Its number would not do, as each thread counts from zero."""
+    return node.metadata.setdefault((VISITED, "name"), object())
+
+
 def note_value(node: Any, key: Any, value: Value) -> None:
     """The key of the value that stands for one of the node's results is that result's number."""
     node.metadata[VISITED, key] = weakref.ref(value)

@@ -63,8 +63,8 @@ class Value:
     """
 
     __slots__ = (
-        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "has_norm", "pieces", "readers", "recipe",
-        "shape", "storage", "strides", "tensor", "unread", "version",
+        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "has_norm", "parts", "pieces", "readers",
+        "recipe", "shape", "storage", "strides", "tensor", "unread", "version",
     )  # fmt: skip
 
     def __init__(self, original: Tensor, context: Context) -> None:
@@ -75,13 +75,14 @@ class Value:
         self.recipe: Recipe | None = None
         self.checksum: Checksum | None = None
         self.depth, self.has_norm = 0, False
-        self.pieces: tuple[tuple[int, int, int], ...] = ()  # of a concatenation that a later one may hold
+        self.pieces: tuple[object, ...] = ()  # of a concatenation that a later one may hold
+        self.parts: tuple[weakref.ref[Value], ...] = ()  # the earlier concatenations that it holds
         self.readers = self.unread = 0
         self.clamps: tuple[Reader, ...] = ()  # readers of other values, for whom this one will do once it is released
 
     def rebuild_by(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        this_thread.unreleased.values.append(weakref.ref(self))
+        this_thread.unreleased.add(self)
 
     def holds(self, tensor: Tensor) -> bool:
         return self.storage is tensor.untyped_storage() and self.version == compat.version_of(tensor)
@@ -89,9 +90,12 @@ class Value:
     def is_intact(self) -> bool:
         return self.storage is None or self.version == compat.version_of(self.tensor)
 
-    def release(self) -> None:
+    def release(self, is_late: bool) -> None:
+        """It `is_late` once forward has ended. The program has then had the original, and may have written to it."""
         tensor, storage, context = self.tensor, self.storage, self.context
         if tensor is None or storage is None or storage.nbytes() != tensor.nbytes or not self.is_intact():
+            return
+        if is_late and not self._recipe_still_gives(tensor):
             return
         if context.stream is not None:
             tensor.record_stream(context.stream)  # it may have been allocated on another one
@@ -104,6 +108,16 @@ class Value:
         for clamp in self.clamps:
             clamp.read_from(self)
         self.clamps = ()
+
+    def _recipe_still_gives(self, original: Tensor) -> bool:
+        """False where finding out would make the host wait for a GPU, or would rebuild other values early."""
+        if self.recipe is None or self.depth or self.context.stream is not None:
+            return False
+        try:
+            with entered(self.context):
+                return torch.equal(carry_out(self.recipe)[0].to(self.dtype), original)
+        except RuntimeError:  # a source was changed or freed
+            return False
 
     def get(self) -> Tensor:
         if self.storage is not None and self.tensor is not None:
@@ -153,7 +167,15 @@ class Value:
             self.unread = self.readers
             if self.storage is None and self.recipe is not None:
                 self.tensor = None
+            if self.parts and not compat.keeps_graph():
+                self._hand_out_the_parts()
         return tensor
+
+    def _hand_out_the_parts(self) -> None:
+        """Or they would hold all of it until their own readers ran, which may be past backward's peak."""
+        for reference in self.parts:
+            if (part := reference()) is not None and part.tensor is None:
+                part.get()
 
 
 class Part(NamedTuple):
@@ -175,9 +197,10 @@ class Part(NamedTuple):
 class Reader:
     """What a slot of an autograd node holds in place of a value, or of a view of it."""
 
-    __slots__ = ("value", "view")
+    __slots__ = ("is_a_backup", "value", "view")
 
-    def __init__(self, value: Value, tensor: Tensor) -> None:
+    def __init__(self, value: Value, tensor: Tensor, is_a_backup: bool) -> None:
+        self.is_a_backup = is_a_backup  # whether the node saved a copy, and wrote over the original
         shape, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
         self.view = None if (shape, strides, offset) == (value.shape, value.strides, 0) else (shape, strides, offset)
         self.read_from(value)
@@ -201,11 +224,17 @@ class Unreleased:
     """The newest values that still hold their original. Each thread that runs a forward has its own."""
 
     def __init__(self) -> None:
-        self.values: deque[weakref.ref[Value]] = deque(maxlen=MOST_UNRELEASED)
+        self.values: deque[weakref.ref[Value]] = deque()
         self.lock = threading.Lock()  # backward may call from another thread
 
+    def add(self, value: Value) -> None:
+        with self.lock:
+            self.values.append(weakref.ref(value))
+            if len(self.values) > MOST_UNRELEASED and (oldest := self.values.popleft()()) is not None:
+                oldest.recipe = None  # it may hold a copy of a norm's parameters
+
     @compat.never_compiled
-    def release_the_unreachable(self) -> None:
+    def release_the_unreachable(self, is_late: bool = False) -> None:
         if not self.values or compat.dispatch_modes():
             return
         queue, use_count = self.values, compat.storage_use_count
@@ -219,7 +248,7 @@ class Unreleased:
                 if use_count(compat.address_of(value.storage)) == 2 and (
                     context.stream is None or context.is_capturing == torch.cuda.is_current_stream_capturing()
                 ):
-                    value.release()
+                    value.release(is_late)
                 else:
                     queue.append(reference)
 

@@ -41,17 +41,18 @@ def _hand_over(readers: list[Reader], _: Tensor) -> Reader:
     return readers.pop()
 
 
-def _replace(slot: Any, value: Value, tensor: Tensor) -> Reader:
-    reader = Reader(value, tensor)
+def _replace(slot: Any, value: Value, tensor: Tensor, is_a_backup: bool) -> Reader:
+    reader = Reader(value, tensor, is_a_backup)
     slot.register_hooks(partial(_hand_over, [reader]), Reader.unpack)
     return reader
 
 
-def _is_a_backup(tensor: Tensor, saver: Any) -> bool:
-    """A step in place saves a copy of its operand, and then writes over the original."""
-    maker: Any = tensor.grad_fn
-    is_a_copy = type(maker) is nodes.CLONE and maker is not saver
-    return is_a_copy and saver.next_functions[0] == maker.next_functions[0]
+def _has_only_views_behind(view: Tensor, base: Tensor) -> bool:
+    """An autograd Function may have a kernel write over its input, and return a view of that, as Liger's do."""
+    node: Any = view.grad_fn
+    while node is not base.grad_fn and type(node) in nodes.VIEWS:
+        node = node.next_functions[0][0]
+    return node is base.grad_fn
 
 
 def _holds_exactly(dtype: torch.dtype, number: float) -> bool:
@@ -85,10 +86,11 @@ class Walk:
     def visit(self, found: list[Any]) -> None:
         # The graph does not say which module made a node. A norm that was left alone may be in a block that was too.
         self.needs_a_norm |= any(map(_is_left_alone, found))
-        clamps = []
+        clamps, norms = [], []
         for node in found:
             if type(node) in NORM_NODES:
                 self._visit_norm(node)
+                norms.append(node)
             elif type(node) is nodes.CLAMP:  # it comes last, since it can share what its readers have dropped
                 clamps.append(node)
             else:
@@ -97,6 +99,8 @@ class Walk:
                         self._drop(node, compat.slot_of(node, name), tensor)
         for node in clamps:
             self._visit_clamp(node)
+        for record in filter(None, map(record_of, norms)):
+            record.end_of_visit()
 
     def _visit_norm(self, node: Any) -> None:
         saved = dict(enumerate(compat.saved_tensors_with_slots(node)))
@@ -124,7 +128,7 @@ class Walk:
             and (tensor.stride(), tensor.storage_offset(), tensor.dtype) == (result.strides, 0, result.dtype)
             and all(_holds_exactly(result.dtype, bound) for bound in bounds)
         ):
-            reader = _replace(slot, Value(tensor, self.context), tensor)
+            reader = _replace(slot, Value(tensor, self.context), tensor, nodes.is_a_backup(tensor, node))
             if result.storage is None:
                 reader.read_from(result)
             else:  # the program could still write to the result
@@ -137,14 +141,15 @@ class Walk:
         if tensor.grad_fn is None or not compat.is_ordinary(tensor):
             return None
         base = compat.base_of(tensor)
-        if base is not tensor and not compat.is_plain_view(tensor, base):
+        if base is not tensor and not (compat.is_plain_view(tensor, base) and _has_only_views_behind(tensor, base)):
             return None
         if (node := base.grad_fn) is None:
             return None
+        is_a_backup = nodes.is_a_backup(base, saver)
         if (value := value_at(node, base.output_nr)) is not None:
-            return _replace(slot, value, tensor) if value.holds(base) else None
-        if (value := self._new_value(node, base, _is_a_backup(base, saver))) is not None:
-            return _replace(slot, value, tensor)
+            return _replace(slot, value, tensor, is_a_backup) if value.holds(base) else None
+        if (value := self._new_value(node, base, is_a_backup)) is not None:
+            return _replace(slot, value, tensor, is_a_backup)
         note_held((node, base.output_nr), slot.data if base is tensor else base)
         return None
 

@@ -246,7 +246,7 @@ def test_an_unseen_write_after_forward_is_followed(cpu, write):
     for model in twins("silu"):
         model[2].register_forward_hook(lambda _, given, y: outputs.append(y))
         loss = model(randn(*SHAPE)).sum()
-        write(outputs[-1])
+        write(outputs.pop())
         gradients += torch.autograd.grad(loss, model[-2].weight)
     assert torch.equal(*gradients)
 

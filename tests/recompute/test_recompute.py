@@ -167,10 +167,12 @@ def test_a_model_holds_less_and_updates_its_statistics_once(cpu, prepare):
     assert model.get_submodule("1").num_batches_tracked == 2
 
 
-@pytest.mark.parametrize(("rows", "is_freed_early", "rebuilds"), [(8, False, 1), (8, True, 0), (512, True, 1)])
+@pytest.mark.parametrize(
+    ("rows", "is_freed_early", "rebuilds"), [(8, False, 1), (8, True, 1), (4, True, 0), (512, True, 1)]
+)
 @pytest.mark.parametrize("operand", ["gain", "its data", "the input"])
 def test_parameters_may_be_freed_as_fsdp_does(cpu, rows, is_freed_early, rebuilds, operand):
-    """Small ones are copied at once, and large ones only when a result is dropped."""
+    """They are copied at once, unless they are so large that the result is kept."""
     weight, bias, gain, x = parameters = [*map(nn.Parameter, (*affine(6), randn(6), randn(rows, 6)))]
     later = randn(6, 6).requires_grad_()
 
