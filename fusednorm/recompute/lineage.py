@@ -29,7 +29,7 @@ class Lineage(NamedTuple):
     has_norm: bool = False
     origin: NormRecord | None = None  # the norm that its first operands lead back to
     steps: int = 0  # since then, not counting views
-    writes: int = 0  # of the last steps, those that the graph shows to have written in place, if any did
+    writes: int = 0  # to the result's memory, that the graph can explain. A sum or product does not show if it made one
 
 
 def _of_source(source: Source) -> Lineage | None:
@@ -135,13 +135,15 @@ def _kernel_activation(step: Step) -> Activation | None:
     return Activation("relu") if step.function is torch.relu else None
 
 
-def _may_have_worked_in_place(node: Any) -> bool:
-    """A node that saves its result would itself refuse any later write. Any other saves a backup if it writes."""
+def _writes_after(node: Any, operand: Lineage) -> int:
+    """A node that saves its result would itself refuse a later write. Any other saves a backup if it works in place."""
     if not compat.has_slot(type(node), "self"):
-        return True
-    if isinstance(reader := compat.slot_of(node, "self").data, Reader):
-        return reader.is_a_backup
-    return (operand := compat.saved_tensor(node, "self")) is not None and nodes.is_a_backup(operand, node)
+        return operand.steps + 1
+    if isinstance(saved := compat.slot_of(node, "self").data, Reader):
+        is_in_place = saved.is_a_backup
+    else:
+        is_in_place = (saved := compat.saved_tensor(node, "self")) is not None and nodes.is_a_backup(saved, node)
+    return operand.writes + 1 if is_in_place else 0
 
 
 def _of_activation(node: Any, nodes_left: int) -> Lineage | None:
@@ -155,7 +157,7 @@ def _of_activation(node: Any, nodes_left: int) -> Lineage | None:
         source = saved._replace(origin=history.origin, steps=history.steps, writes=history.writes)
     if source is None:
         return None
-    source = source._replace(steps=source.steps + 1, writes=source.writes + 1 if _may_have_worked_in_place(node) else 0)
+    source = source._replace(steps=source.steps + 1, writes=_writes_after(node, source))
     step = Step(function, (source.recipe,), {name: compat.saved_option(node, name) for name in option_names})
     if isinstance(source.recipe, Norm) and _takes_an_activation(source.recipe) and (own := _kernel_activation(step)):
         return source._replace(recipe=source.recipe._replace(activation=own))

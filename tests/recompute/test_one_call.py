@@ -85,6 +85,16 @@ class Branches(nn.Module):
         return torch.cat([branch(x) for branch in self.branches], 1)
 
 
+class Summed(Branches):
+    """As in RepVGG."""
+
+    def forward(self, x):
+        first, second = (branch[:2](x) for branch in self.branches)
+        y = first + second
+        y += first
+        return y.relu_()
+
+
 def between_convolutions(*layers):
     torch.manual_seed(0)
     # What follows the last norm is kept.
@@ -111,6 +121,7 @@ MODELS = {
     "dropout of a softmax": ([partial(nn.Softmax, 1), nn.Dropout], 1),
     "shared pieces": ([Dense], 6),
     "nested pieces": ([partial(Dense, nests=True)], 6),
+    "a sum in place": ([Summed, partial(nn.Conv2d, 4, 8, 1), BATCH_NORM, Summed, partial(nn.Conv2d, 4, 8, 1)], 2),
     "pieces that are rebuilt": ([Branches], 2),
 }
 
