@@ -3,30 +3,27 @@
 Its forward is an adapter that the user registered, or else the original's, traced and with its norms on the kernels.
 """
 
-import copy
+import copyreg
 import sys
-import warnings
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Proxy
 from torch.nn.modules import batchnorm
 
 from fusednorm import compat, modules
+from fusednorm.adapter_check import Adapter, AdapterCheck
 from fusednorm.graph import for_compilers  # noqa: F401 (it enters its rewrite in `ops.traced`)
 from fusednorm.graph.forward import TracedForward
 from fusednorm.graph.swap import Synchronising
 from fusednorm.ops import distributed
 from fusednorm.ops import traced as traced_norm
-from fusednorm.ops.plans import can_be_kept
 from fusednorm.passing import Passing
 from fusednorm.recompute.dropping import Recomputing
 
-Adapter = Callable[..., Any]
 _registered: dict[int, tuple[type, Adapter]] = {}  # by the class's id
 # Both are by the ids of the original and its adapter, which the subclass keeps alive.
 _lasting_subclasses: dict[tuple[int, int], type] = {}
@@ -36,7 +33,8 @@ _passing_subclasses: WeakValueDictionary[tuple[int, int], type] = WeakValueDicti
 def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
     """Make `convert` run modules of exactly this class as `forward(module, *args, **kwargs)`.
 
-    The first call for each mix of dtypes also runs the original forward, and warns if the results differ.
+    A module's first call of each kind compares it with the original forward. If they differ, the original runs from
+    then on, with a warning.
 
     Example:
         >>> class MyNorm(torch.nn.Module):
@@ -60,6 +58,7 @@ class Adapted:
     """Marks the subclass that `convert` makes of an adapted class."""
 
     _original_class: type[nn.Module]
+    _converted_forward: "ConvertedForward"
     _has_own_formula: bool  # whether it runs a registered adapter
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -84,6 +83,7 @@ class Adapted:
 
 
 def adapted_class(original: Any) -> Any:
+    """Pickles refer to this function by name."""
     _, adapter = _registered.get(id(original), (None, None))
     # A class that cannot be imported may be one of many that a program makes and drops.
     is_lasting = getattr(sys.modules.get(original.__module__), original.__qualname__, None) is original
@@ -104,66 +104,6 @@ def new_registered(original: type[nn.Module]) -> nn.Module:
     return new_adapted(original) if has_adapter(original) else object.__new__(original)
 
 
-def _run_aside(module: Any, args: Any, kwargs: Any) -> Any:
-    """The original's result, with no effect on the module, the arguments or the random numbers."""
-    shared = {id(parameter): parameter for parameter in module.parameters()}
-    twin = object.__new__(module._original_class)
-    vars(twin).update({k: v for k, v in vars(module).items() if k != "forward"})
-    vars(twin).update(copy.deepcopy({name: vars(module)[name] for name in ("_buffers", "_modules")}, shared))
-    args, kwargs = compat.map_leaves(
-        lambda value: value.clone() if isinstance(value, Tensor) else value, (args, kwargs)
-    )
-    gpus = {tensor.device for tensor in compat.tensors_in((args, kwargs)) if tensor.is_cuda}
-    with torch.random.fork_rng(list(gpus)):
-        return twin.forward(*args, **kwargs)
-
-
-def _difference(got: Any, want: Any, coarsest: float) -> str | None:
-    ours, theirs = compat.tensors_in(got), compat.tensors_in(want)
-    kinds = [", ".join(f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors) for tensors in (ours, theirs)]
-    if kinds[0] != kinds[1]:
-        return f"it returns {kinds[0]}, not {kinds[1]}"
-    for mine, original in zip(ours, theirs, strict=True):
-        if original.is_floating_point() and original.numel() and original.isfinite().all():
-            error = ((mine.double() - original.double()).norm() / original.double().norm().clamp(min=1e-300)).item()
-            if not error <= max(2 * max(coarsest, torch.finfo(original.dtype).eps), 1e-4):
-                return f"its result is off by {error:.2%}"
-    return None
-
-
-def _checked(adapter: Adapter) -> Adapter:
-    seen: set[tuple[torch.dtype, ...]] = set()
-
-    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return adapter(module, *args, **kwargs)
-        tensors = [t for t in (*args, *kwargs.values(), *module.parameters()) if isinstance(t, Tensor)]
-        dtypes = tuple([tensor.dtype for tensor in tensors])
-        if dtypes in seen or not can_be_kept(tensors, ()) or any(tensor.is_meta for tensor in tensors):
-            return adapter(module, *args, **kwargs)
-        if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
-            return adapter(module, *args, **kwargs)
-        seen.add(dtypes)
-        try:
-            with torch.no_grad():
-                want = _run_aside(module, args, kwargs)
-        except Exception as error:
-            warnings.warn(
-                f"the adapter for {type(module).__name__} is unchecked: the original raised {error!r}", stacklevel=2
-            )
-            return adapter(module, *args, **kwargs)
-        got = adapter(module, *args, **kwargs)
-        with torch.no_grad():
-            coarsest = max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
-            if difference := _difference(got, want, coarsest):
-                warnings.warn(
-                    f"the adapter for {type(module).__name__} differs from its forward: {difference}", stacklevel=2
-                )
-        return got
-
-    return run
-
-
 def _synchronised(forward: Adapter, module: Any, ranks: str | None, *args: Any, **kwargs: Any) -> Any:
     def run() -> Any:
         with Synchronising(ranks):
@@ -182,7 +122,8 @@ class ConvertedForward:
         def over_ranks(*args: Any, **kwargs: Any) -> Any:
             return _synchronised(as_written, *args, **kwargs)
 
-        self.original, self.adapter = original, None if adapter is None else _checked(adapter)
+        self.original = original
+        self.check = None if adapter is None else AdapterCheck(original, adapter)
         self.traced, self.traced_over_ranks = TracedForward(as_written), TracedForward(over_ranks, True)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -192,7 +133,7 @@ class ConvertedForward:
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Proxy):
             # The tracer went into the original too, and gave its nodes the same names.
-            if self.adapter is None and not compat.is_synchronised(module):
+            if self.check is None and not compat.is_synchronised(module):
                 return self.original.forward(module, *args, **kwargs)
             if compat.is_fx_leaf(module, args[0]):
                 return compat.fx_call(module, *args, **kwargs)
@@ -202,8 +143,9 @@ class ConvertedForward:
             return self._run(module, args, kwargs)
 
     def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.adapter is not None:
-            return self.adapter(module, *args, **kwargs)
+        if self.check is not None:
+            serves = self.check.lets_it_serve(module, args, kwargs)
+            return (self.check.adapter if serves else self.original.forward)(module, *args, **kwargs)
         is_shared = module.training and compat.is_synchronised(module)
         ranks = distributed.ranks_to_sync(compat.group_of(module)) if is_shared else None
         if not torch.compiler.is_dynamo_compiling():
@@ -221,11 +163,20 @@ def converted_forward_of(original: type[nn.Module]) -> ConvertedForward:
     return adapted_class(original)._converted_forward
 
 
+def _reduce_class(kind: Any) -> Any:
+    """The subclass has its original's name, under which pickle would find the original."""
+    if issubclass(kind, Adapted) and "_original_class" in vars(kind):
+        return adapted_class, (kind._original_class,)
+    return kind.__qualname__
+
+
 @cache
 def _metaclass_over(metaclass: type) -> Any:
-    if issubclass(metaclass, Passing):
-        return metaclass
-    return Passing if issubclass(Passing, metaclass) else type("Passing", (Passing, metaclass), {})
+    passing = metaclass
+    if not issubclass(metaclass, Passing):
+        passing = Passing if issubclass(Passing, metaclass) else type("Passing", (Passing, metaclass), {})
+    copyreg.pickle(passing, _reduce_class)
+    return passing
 
 
 def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:

@@ -76,6 +76,27 @@ def _output_graph() -> Any:
     return private("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx")().output
 
 
+def _example_of(variable: Any) -> Any:
+    variable = variable.realize()
+    if variable.is_python_constant():
+        return variable.as_python_constant()
+    if variable.python_type() in (tuple, list):
+        return variable.python_type()(map(_example_of, variable.items))
+    if variable.python_type() is dict:
+        return {key: _example_of(item) for key, item in variable.keys_as_python_constant().items()}
+    if "proxy" in vars(variable):
+        return size_hint(variable.proxy.node.meta["example_value"])
+    return variable.value
+
+
+def examples_of_locals(*names: str) -> tuple[Any, ...] | None:
+    """Returns these variables of the function that Dynamo is tracing, with fake tensors; or None if it cannot."""
+    try:
+        return tuple([_example_of(_output_graph().current_tx.symbolic_locals[name]) for name in names])
+    except (AttributeError, KeyError, NotImplementedError):
+        return None
+
+
 def in_marked_modules(mark: str) -> Callable[[fx.Node], bool]:
     """Tells whether a node of the graph that Dynamo is compiling is in a module that has this attribute.
 

@@ -2,11 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules import batchnorm, instancenorm, normalization
 
@@ -40,6 +40,21 @@ def has_hooks(module: nn.Module) -> bool:
         or has_global_hooks()
         or "forward" in module.__dict__
     )
+
+
+def members_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields it and all that it holds. torch calls `modules` on no submodule, so a model may use that name itself."""
+    return (member for _, member in nn.Module.named_modules(module))
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    """Returns its parameters and then its buffers, without its children's."""
+    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def parameters_of(module: nn.Module) -> Iterator[nn.Parameter]:
+    """As with `modules`, a model may have a `parameters` of its own."""
+    return (p for member in members_of(module) for p in member._parameters.values() if p is not None)
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:

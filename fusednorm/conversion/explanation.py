@@ -1,10 +1,11 @@
 """Says what `convert` has done with a model's norms, or would do."""
 
 from collections import defaultdict
+from typing import cast
 
 from torch import nn
 
-from fusednorm import adapters
+from fusednorm import adapters, compat
 from fusednorm.conversion.choosing import Verdict, verdicts
 from fusednorm.graph.forward import obstacle_for
 from fusednorm.tables import aligned
@@ -19,9 +20,14 @@ class _Table(str):
         return str(self)
 
 
+def _obstacle(module: adapters.Adapted) -> str | None:
+    if (check := module._converted_forward.check) is None:
+        return obstacle_for(cast(nn.Module, module))
+    return check.difference and f"its adapter differs: {check.difference}"
+
+
 def _as_it_runs(verdict: Verdict) -> Verdict:
-    is_traced = isinstance(verdict.module, adapters.Adapted) and not verdict.module._has_own_formula
-    if not (is_traced and (obstacle := obstacle_for(verdict.module))):
+    if not (isinstance(verdict.module, adapters.Adapted) and (obstacle := _obstacle(verdict.module))):
         return verdict
     finding = verdict.finding._replace(formula=None, reason=f"runs as it was written, since {obstacle}")
     return verdict._replace(finding=finding, is_fused=False)
@@ -52,7 +58,7 @@ def explain(model: nn.Module) -> str:
     found = list(map(_as_it_runs, verdicts("explain", model)))
     if not found:
         return _Table(f"{type(model).__name__} has no norm-like modules.")
-    layers = [module for module in model.modules() if isinstance(module, nn.TransformerEncoderLayer)]
+    layers = [module for module in compat.members_of(model) if isinstance(module, nn.TransformerEncoderLayer)]
     bypassed = {norm for layer in layers if layer.self_attn.batch_first for norm in layer.children()}
     groups = defaultdict(list)
     for verdict in found:

@@ -207,6 +207,7 @@ LAYERS = [
     "measuring",
     "passing",
     "modules",
+    "adapter_check",
     "adapters",
     "fusions",
     "conversion.screening",
