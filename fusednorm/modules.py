@@ -436,7 +436,7 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         """Replace every BatchNorm in `module`, as torch's method does.
 
         A subclass that only adds child modules, such as timm's BatchNormAct2d, is converted and synchronised in place.
-        Any other with its own `forward` is left alone with a warning: replacing it would drop what it adds.
+        Any other with its own `forward` raises, before anything is changed: replacing it would drop what it adds.
         """
         return cls._synchronise(module, process_group)
 

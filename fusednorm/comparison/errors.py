@@ -23,8 +23,10 @@ def norms_of(model: nn.Module) -> set[nn.Module]:
 @contextmanager
 def _without_dropout(models: set[nn.Module]) -> Iterator[None]:
     """Everything but the norms is in eval."""
-    others = [module for model in models for module in set(model.modules()) - norms_of(model) if module.training]
-    others = [module for module in others if not isinstance(module, (*compat.TORCH_NORMS, nn.RNNBase))]
+    others = [module for model in models for module in set(compat.members_of(model)) - norms_of(model)]
+    others = [
+        module for module in others if module.training and not isinstance(module, (*compat.TORCH_NORMS, nn.RNNBase))
+    ]
     for module in others:
         module.training = False
     try:

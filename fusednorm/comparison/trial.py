@@ -33,7 +33,7 @@ def forked_randomness(device: torch.device) -> Iterator[None]:
 def copy_of(model: nn.Module, shared: Sequence[Tensor] = ()) -> nn.Module:
     memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
     # deepcopy refuses a tensor with a history, which weight_norm and caches leave on modules.
-    for module in model.modules():
+    for module in compat.members_of(model):
         for tensor in compat.tensors_in([vars(module)]):
             if not tensor.is_leaf:
                 memo[id(tensor)] = tensor.detach().clone()

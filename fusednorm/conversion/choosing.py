@@ -9,6 +9,7 @@ from torch import nn
 
 from fusednorm import adapters, compat, modules
 from fusednorm.conversion.probe import NOT_A_NORM, Finding, probe
+from fusednorm.conversion.screening import is_named_a_norm
 from fusednorm.fusions import AddNorm, NormActivation
 from fusednorm.passing import Passing
 
@@ -32,7 +33,7 @@ class Verdict(NamedTuple):
 def named_modules(op: str, model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{op}: model must be an nn.Module, not {type(model).__name__}")
-    return list(model.named_modules())
+    return list(nn.Module.named_modules(model))
 
 
 def held_forwards(module: nn.Module) -> list[str]:
@@ -60,7 +61,8 @@ def _judge(name: str, module: nn.Module) -> Verdict:
         return Verdict(name, module, finding._replace(formula=None, reason=reason))
 
     kind = type(module)
-    if any(map(nn.parameter.is_lazy, module.parameters())) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
+    has_lazy_parameters = any(map(nn.parameter.is_lazy, compat.parameters_of(module)))
+    if has_lazy_parameters or isinstance(module, nn.modules.lazy.LazyModuleMixin):
         is_a_norm = isinstance(module, compat.TORCH_NORMS)
         return skipped("lazy; run one batch, then convert") if is_a_norm else Verdict(name, module, NOT_A_NORM)
     if isinstance(module, torch.jit.ScriptModule):
@@ -90,8 +92,13 @@ def _judge(name: str, module: nn.Module) -> Verdict:
 
 
 def verdicts(op: str, model: nn.Module) -> Iterator[Verdict]:
-    """For each module that is a norm, or that would be converted along with the norm that it holds."""
+    """For each module that is a norm, would be converted along with the norm that it holds, or cannot be judged."""
     for name, module in named_modules(op, model):
-        verdict = _judge(name, module)
+        try:
+            verdict = _judge(name, module)
+        except Exception as error:  # judging reads the user's attributes, which may do anything
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            yield Verdict(name, module, Finding(None, f"it could not be examined: {cause}", is_named_a_norm(module)))
+            continue
         if verdict.finding.is_norm or verdict.finding.formula is not None:
             yield verdict

@@ -41,9 +41,17 @@ NOT_A_NORM = Finding(None, is_norm=False)
 _findings = WeakIdKeyDictionary()  # by class, and then by likeness
 
 
+def _usable_shapes(candidates: list[Any]) -> list[tuple[int, ...]]:
+    """Returns those that can be a width, and then the usual one. An attribute such as `dim` may be anything."""
+    sized = [size for size in candidates if isinstance(size, int | tuple | list)]
+    shapes = [(size,) if isinstance(size, int) else tuple(size) for size in sized]
+    usable = [shape for shape in shapes if shape and all(isinstance(n, int) and n > 1 for n in shape)]
+    return list(dict.fromkeys([*usable, (USUAL_WIDTH,)]))
+
+
 def _twin(module: nn.Module, empty: Callable[..., Tensor]) -> nn.Module:
     """Returns an unconverted copy, with no hooks and fake CPU tensors. Those that sharding emptied get a size."""
-    width = next((size for size in (getattr(module, name, None) for name in _WIDTH_NAMES) if size), USUAL_WIDTH)
+    width = _usable_shapes([getattr(module, name, None) for name in _WIDTH_NAMES])[0]
 
     def like(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
@@ -64,17 +72,14 @@ def _twin(module: nn.Module, empty: Callable[..., Tensor]) -> nn.Module:
 
 def _widths(module: nn.Module) -> list[tuple[int, ...]]:
     """Shapes that the input may end in, the likeliest first."""
-    members = sorted(module.modules(), key=lambda member: not compat.is_norm_module(member))
+    members = sorted(compat.members_of(module), key=lambda member: not compat.is_norm_module(member))
     found: list[Any] = [getattr(member, name, None) for member in members for name in _WIDTH_NAMES[:3]]
     for member in members:
-        own = [*member.parameters(recurse=False), *member.buffers(recurse=False)]
+        own = compat.own_tensors(member)
         shapes = [tuple(n for n in tensor.shape if n != 1) for tensor in own[:1] if not isinstance(member, nn.Linear)]
         found = shapes + found if member is module else found + shapes
     found += [getattr(module, name, None) for name in _WIDTH_NAMES[3:]]
-    sized = [size for size in found if isinstance(size, int | tuple | list)]
-    shapes = [(size,) if isinstance(size, int) else tuple(size) for size in sized]
-    usable = [shape for shape in shapes if shape and all(isinstance(n, int) and n > 1 for n in shape)]
-    return list(dict.fromkeys([*usable, (USUAL_WIDTH,)]))[:2]
+    return _usable_shapes(found)[:2]
 
 
 def _likely_shapes(module: nn.Module) -> Iterator[tuple[int, ...]]:
@@ -91,7 +96,7 @@ def _likely_arguments(
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     required, optional = [p.name for p in named if p.default is p.empty], [p.name for p in named if p.default is None]
     # A Linear inside may take a condition, as adaLN's does. Only then are the optional arguments tried.
-    conditions = [(2, member.in_features) for member in module.modules() if isinstance(member, nn.Linear)][:1]
+    conditions = [(2, member.in_features) for member in compat.members_of(module) if isinstance(member, nn.Linear)][:1]
     with_an_option = [[*required, name] for name in reversed(optional)] if conditions else []
     for shape in _likely_shapes(module):
         for names in [*with_an_option, required]:
@@ -125,7 +130,8 @@ def _trace_twin(module: nn.Module, read: Callable[[fx.Graph], Finding]) -> Findi
     """Returns the finding, or why there is none."""
     empty = partial(_fake_empty, compat.fake_tensors())
     twin, accepted, reason = _twin(module, empty), None, "its forward took none of the inputs tried"
-    dtype = next((t.dtype for t in (*twin.parameters(), *twin.buffers()) if t.is_floating_point()), torch.float32)
+    tensors = (tensor for member in compat.members_of(twin) for tensor in compat.own_tensors(member))
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
     for number, (args, kwargs) in enumerate(_likely_arguments(twin, partial(empty, dtype=dtype))):
         if number >= FEWEST_TRIES and (accepted or not screening.is_named_a_norm(module)):
             break
@@ -143,20 +149,20 @@ def _trace_twin(module: nn.Module, read: Callable[[fx.Graph], Finding]) -> Findi
 def _likeness(module: nn.Module) -> Hashable:
     """Modules that differ only in their sizes and rates share one probe. A small integer may be a dimension."""
     parts: list[Any] = []
-    for member in module.modules():
+    for member in compat.members_of(module):
         options = [
             (name, value)
             for name, value in vars(member).items()
             if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 5)
         ]
-        ranks = [(name, tensor.dim()) for name, tensor in member.named_parameters(recurse=False)]
+        ranks = [(name, tensor.dim()) for name, tensor in member._parameters.items() if tensor is not None]
         forward = inspect.getattr_static(compat.original_class(type(member)), "forward")
         parts += [type(member).__qualname__, id(forward), *options, *ranks]
     return tuple(parts)
 
 
 def probe(module: nn.Module) -> Finding:
-    if len(list(islice(module.modules(), screening.MOST_MEMBERS + 1))) > screening.MOST_MEMBERS:
+    if len(list(islice(compat.members_of(module), screening.MOST_MEMBERS + 1))) > screening.MOST_MEMBERS:
         return NOT_A_NORM
     known, likeness = _findings.setdefault(compat.original_class(type(module)), {}), _likeness(module)
     if likeness not in known and not screening.may_be_a_norm(module):

@@ -19,11 +19,11 @@ def is_named_a_norm(module: nn.Module) -> bool:
 
 
 def holds_norms(module: nn.Module) -> bool:
-    return any(compat.is_norm_module(m) or is_named_a_norm(m) for m in module.modules() if m is not module)
+    return any(compat.is_norm_module(m) or is_named_a_norm(m) for m in compat.members_of(module) if m is not module)
 
 
 def has_layers(module: nn.Module) -> bool:
-    return any(next(child.parameters(), None) is not None for child in module.children())
+    return any(next(compat.parameters_of(child), None) is not None for child in module.children())
 
 
 def _computes_a_norm(reach: Reach) -> bool:
@@ -38,7 +38,7 @@ def _computes_a_norm(reach: Reach) -> bool:
 def may_be_a_norm(module: nn.Module) -> bool:
     """Under any name, a module with no matrices and no norms inside may be one. Others need "Norm" in theirs."""
     kind = compat.original_class(type(module))
-    if any(isinstance(member, torch.jit.ScriptModule | fx.GraphModule) for member in module.modules()):
+    if any(isinstance(member, torch.jit.ScriptModule | fx.GraphModule) for member in compat.members_of(module)):
         return False
     if kind.forward in (nn.Module.forward, nn.Sequential.forward):
         return False

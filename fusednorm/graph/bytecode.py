@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fusednorm import compat
+
 MOST_FUNCTIONS = 64
 _KNOWN_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 # A graph enters and leaves these as the forward did.
@@ -63,7 +65,7 @@ def reach_of(module: nn.Module) -> Reach:
     """Its children's forwards count as helpers."""
     pending: list[tuple[object, nn.Module]] = [
         (vars(kind)["forward"], member)
-        for member in module.modules()
+        for member in compat.members_of(module)
         for kind in type(member).__mro__
         if "forward" in vars(kind)
     ]

@@ -1,9 +1,11 @@
 import contextlib
 import copy
+import functools
 import inspect
 import io
 import pickle
 import pkgutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -239,6 +241,74 @@ def test_an_adapter_is_checked_against_the_original_once(cpu, monkeypatch, recwa
     assert [words in str(warning.message) for warning in recwarn] == [True] * (words is not None)
 
 
+def adapted(monkeypatch, kind, adapter, *arguments):
+    torch.compiler.reset()
+    monkeypatch.setattr(fusednorm.adapters, "_registered", {})
+    fusednorm.register_adapter(kind, lambda *args, **kwargs: adapter(*args, **kwargs))
+    return fusednorm.convert(nn.Sequential(kind(*arguments)))
+
+
+def under_a_dispatch_mode(model, x):
+    with CustomOpCalls():
+        return model(x)
+
+
+WAYS_TO_RUN = {
+    "eager": lambda model: model,
+    "fusing compiler": lambda model: torch.compile(model, backend="fusednorm", fullgraph=True),
+    "another compiler": lambda model: torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True),
+    "dispatch mode": lambda model: functools.partial(under_a_dispatch_mode, model),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_RUN)
+def test_a_wrong_adapter_never_serves_and_has_no_effect(cpu, monkeypatch, way):
+    def wrong(module, x):
+        module.running_mean.add_(1)
+        return fn.layer_norm(x, (5,))
+
+    class Shifted(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    plain, model, x = Shifted(5), adapted(monkeypatch, Shifted, wrong, 5), randn(3, 5)
+    run = WAYS_TO_RUN[way](model)
+    with pytest.warns(UserWarning, match="differs from its forward"):
+        torch.testing.assert_close([run(x), run(x), *model.buffers()], [plain(x), plain(x), *plain.buffers()])
+    assert "skipped: runs as it was written, since its adapter differs" in fusednorm.explain(model)
+
+
+@pytest.mark.parametrize("way", WAYS_TO_RUN)
+def test_a_right_adapter_serves_where_its_original_cannot_be_traced(cpu, monkeypatch, way):
+    class Branching(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) if x.isfinite().all() else x
+
+    model = adapted(monkeypatch, Branching, lambda m, x: fn.layer_norm(x, (5,), m.weight, m.bias), 5)
+    run, x = WAYS_TO_RUN[way](model), randn(3, 5)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        run(x)
+    with on_kernels("rows_forward"):
+        assert_near(run(x), helpers.exact_row_norm(x.double()))
+
+
+def test_an_adapter_is_checked_for_each_module_and_after_a_bad_input(cpu, monkeypatch):
+    model, x = adapted(monkeypatch, OnePlusWeight, lambda m, x: fn.layer_norm(x, (5,), m.weight + 1), 5), randn(3, 5)
+    model.append(OnePlusWeight(5, eps=0.5))
+    want = model[1](x)
+    fusednorm.convert(model)[0](x)
+    with pytest.warns(UserWarning, match="unchecked"), pytest.raises(RuntimeError):
+        model[1](randn(3, 4))
+    with pytest.warns(UserWarning, match="differs from its forward"):
+        assert torch.equal(model[1](x), want)
+
+
+def test_an_adapter_that_was_never_checked_does_not_serve_where_it_cannot_be(cpu, monkeypatch):
+    model, x = adapted(monkeypatch, OnePlusWeight, lambda _, x: 0 * x, 5), randn(3, 5)
+    for got in torch.vmap(model)(x), torch.export.export(model, (x,)).module()(x):
+        assert_near(got, OnePlusWeight(5)(x))
+
+
 def test_checking_an_adapter_leaves_no_trace(cpu, monkeypatch, recwarn):
     class Noisy(nn.BatchNorm1d):
         def forward(self, x):
@@ -375,15 +445,16 @@ def test_the_activation_survives_tools_that_replace_batch_norm(cpu, tool):
     assert_near(model(x), want)
 
 
-def test_convert_sync_batchnorm_keeps_sharing_and_spares_custom_forwards():
+def test_convert_sync_batchnorm_keeps_sharing_and_refuses_custom_forwards():
     class Doubling(nn.BatchNorm1d):
         def forward(self, x):
             return 2 * super().forward(x)
 
     shared = nn.BatchNorm1d(2, momentum=None).eval()
-    with pytest.warns(UserWarning, match="Doubling"):
-        model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(shared, Doubling(2), shared))
-    assert [type(m) for m in model] == [fusednorm.SyncBatchNorm, Doubling, fusednorm.SyncBatchNorm]
+    with pytest.raises(ValueError, match="Doubling"):
+        fusednorm.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(shared, Doubling(2), shared))
+    model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(shared, nn.ReLU(), shared))
+    assert [type(m) for m in model] == [fusednorm.SyncBatchNorm, nn.ReLU, fusednorm.SyncBatchNorm]
     assert model[0] is model[2] and model[0].weight is shared.weight and not model[0].training
 
 
