@@ -20,8 +20,11 @@ class Launch:
 
     def __init__(self, example: Tensor) -> None:
         """The example is in the precision of the partial results."""
-        self.schedule = lru_cache(SIZES_KEPT)(self._schedule)
+        self.schedule = lru_cache(SIZES_KEPT)(self._planned)
         self._empty_strided, self._dtype = compat.empty_strided(example.device), example.dtype
+
+    def _planned(self, sizes: Any) -> Any:
+        return self._schedule(sizes)
 
     def _schedule(self, sizes: Any) -> Any:
         raise NotImplementedError

@@ -74,13 +74,15 @@ def test_no_thread_sees_a_kernel_that_is_still_loading():
             if not entered.is_set():
                 entered.set()
                 second_is_done.wait(0.2)
-                self.n_regs = 32
+                self.n_regs, self.n_spills = 32, 0
 
     compiled = Compiled()
     launcher = SimpleNamespace(interpreted=False, numbers=[], function=SimpleNamespace(run=lambda *_, **__: compiled))
 
     def build():
-        return launch.Build(launcher, -1, 4, (torch.float32,), ())
+        made = launch.Build(launcher, -1, 4, (torch.float32,), ())
+        made.get_ready()
+        return made
 
     with ThreadPoolExecutor(1) as other:
         first = other.submit(build)
@@ -143,3 +145,23 @@ def test_a_full_card_is_no_lasting_obstacle(launchers):
     launchers[True] = launchers[False] = mock.Mock(side_effect=torch.OutOfMemoryError())
     with pytest.raises(torch.OutOfMemoryError):
         obstacle()
+
+
+def test_the_kernels_of_one_call_are_compiled_side_by_side(monkeypatch):
+    all_have_begun, cached = threading.Barrier(2, timeout=60), set()
+
+    def run(*_, num_warps, **__):
+        if num_warps not in cached:
+            all_have_begun.wait()
+            cached.add(num_warps)
+        return SimpleNamespace(run=None, n_regs=255, n_spills=0, metadata=SimpleNamespace(shared=0))
+
+    launcher = launch.Launcher(probe.probe_kernel)
+    launcher.function, launcher.interpreted = SimpleNamespace(run=run), False
+
+    class Kernels(launch.TritonLaunch):
+        def _schedule(self, sizes):
+            return [launcher.build(warps, [torch.empty(0)], FACTOR=1).wave for warps in sizes]
+
+    monkeypatch.setattr(launch.occupancy, "gpu", lambda device: launch.occupancy.H100)
+    assert Kernels(torch.empty(0)).schedule((4, 8)) == [2 * 132, 132], "the waves follow from the builds' registers"

@@ -13,12 +13,12 @@ from fusednorm.kernels.contracts import (
     holds_gated_gradient,
     needs_gradient_sums,
 )
-from fusednorm.kernels.launches import Launch, without_values
+from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton import channel_plans
 from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.channel_gradients import grad_input_kernel, grad_sums_kernel
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch
 from fusednorm.kernels.triton.partials import bind_finish
 from fusednorm.kernels.triton.plans import Tiling
 from fusednorm.kernels.triton.sweeps import bind_sweep, norm_arguments
@@ -34,7 +34,7 @@ class _Schedule(NamedTuple):
     partials: int = 0  # their count
 
 
-class _GradientLaunch(Launch):
+class _GradientLaunch(TritonLaunch):
     def __init__(self, norm: ChannelNorm, operands: ChannelBackwardOperands, wanted: ChannelGradients) -> None:
         super().__init__(operands.stats)
         self.norm, self.card = norm, card_of(operands.x)

@@ -15,14 +15,14 @@ from fusednorm.kernels.contracts import (
     Report,
     Source,
 )
-from fusednorm.kernels.launches import Launch, without_values
+from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.slopes import spread_factor
 from fusednorm.kernels.triton import channel_plans, plans
 from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.channels import normalize_kernel, rebuild_kernel
 from fusednorm.kernels.triton.checksums import no_parts
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch
 from fusednorm.kernels.triton.moments import moments_backward_kernel, moments_kernel
 from fusednorm.kernels.triton.plans import Tiling
 from fusednorm.kernels.triton.states import merge_kernel
@@ -56,7 +56,7 @@ def _streamed_moments(view: ChannelView, tiling: Tiling, report: Report, tensors
     return _Schedule(measure, merge, None, parts * STATE_PLANES * view.slots)
 
 
-class MergeLaunch(Launch):
+class MergeLaunch(TritonLaunch):
     def __init__(self, report: Report, tensors: MomentTensors) -> None:
         super().__init__(tensors.x)
         self.report, self.examples = report, MomentTensors(*without_values(tensors))
@@ -72,7 +72,7 @@ class MergeLaunch(Launch):
         self.schedule(sizes)(states, batches, mean, spread, stats)
 
 
-class MomentsLaunch(Launch):
+class MomentsLaunch(TritonLaunch):
     def __init__(self, report: Report, tensors: MomentTensors) -> None:
         super().__init__(tensors.x if tensors.stats is None else tensors.stats)
         self.report, self.examples = report, MomentTensors(*without_values(tensors))
@@ -97,7 +97,7 @@ class MomentsLaunch(Launch):
             merge(states, batches, mean, spread, stats)
 
 
-class MomentsBackwardLaunch(Launch):
+class MomentsBackwardLaunch(TritonLaunch):
     def __init__(self, report: Report, tensors: MomentGradientTensors) -> None:
         super().__init__(tensors.x)
         self.report, self.examples = report, MomentGradientTensors(*without_values(tensors))
@@ -115,7 +115,7 @@ class MomentsBackwardLaunch(Launch):
         self.schedule(view)(x, stats, dspread, dmean, dx)
 
 
-class ChannelsForwardLaunch(Launch):
+class ChannelsForwardLaunch(TritonLaunch):
     def __init__(self, norm: ChannelNorm, operands: ChannelOperands, results: ChannelResults) -> None:
         super().__init__(results.stats)
         self.norm, self.card = norm, card_of(operands.x)
@@ -160,7 +160,7 @@ class ChannelsForwardLaunch(Launch):
             sweep(x, residual, weight, bias, None, None, None, y, stats, None)
 
 
-class ChannelsRebuildLaunch(Launch):
+class ChannelsRebuildLaunch(TritonLaunch):
     def __init__(self, norm: ChannelNorm, stepwise: bool, operands: RebuildOperands, y: Tensor) -> None:
         super().__init__(no_parts(y))
         self.arguments, self.rules = norm_arguments(norm) | {"STEPWISE": stepwise}, card_of(y).rules

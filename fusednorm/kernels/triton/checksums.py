@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusednorm.kernels import contracts
-from fusednorm.kernels.launches import Launch, without_values
+from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.triton import plans
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch, kernel
 from fusednorm.kernels.triton.memory import aligned, narrow, widen
 
 MIXER, STEP = tl.constexpr(contracts.CHECKSUM_MIXER), tl.constexpr(contracts.CHECKSUM_STEP)
@@ -62,7 +62,7 @@ def no_parts(like: Tensor) -> Tensor:
     return like.new_empty(0, dtype=torch.int64)
 
 
-class ChecksumLaunch(Launch):
+class ChecksumLaunch(TritonLaunch):
     def __init__(self, x: Tensor, y: Tensor | None) -> None:
         super().__init__(no_parts(x))
         self.examples = [*without_values((x, y)), no_parts(x)]

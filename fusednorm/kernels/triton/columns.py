@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fusednorm.kernels.contracts import ColumnNorm, RowBackwardOperands, RowGradients, RowOperands, RowResults
-from fusednorm.kernels.launches import Launch, without_values
+from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton import channel_plans
 from fusednorm.kernels.triton.cards import card_of
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.moments import measure
 from fusednorm.kernels.triton.partials import bind_finish
@@ -93,7 +93,7 @@ def _bind(launcher: Launcher, norm: ColumnNorm, view: ChannelView, examples: lis
     return build.bind(tiling.columns, span=span, **view._asdict(), **norm._asdict()), tiling.columns
 
 
-class ColumnsForwardLaunch(Launch):
+class ColumnsForwardLaunch(TritonLaunch):
     def __init__(self, norm: ColumnNorm, operands: RowOperands, results: RowResults) -> None:
         super().__init__(results.stats)
         self.norm = norm
@@ -109,7 +109,7 @@ class ColumnsForwardLaunch(Launch):
         self.schedule(view)(x, weight, bias, y, stats)
 
 
-class ColumnsBackwardLaunch(Launch):
+class ColumnsBackwardLaunch(TritonLaunch):
     def __init__(self, norm: ColumnNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
         x, weight, _, _, stats, dy, _ = operands
         super().__init__(stats)

@@ -1,7 +1,10 @@
 """Builds a Triton kernel once for each mix of dtypes and constants, and then calls its own launcher directly."""
 
 import inspect
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 from math import gcd
 from typing import Any
@@ -14,6 +17,7 @@ from torch import Tensor
 from triton.runtime.jit import MockTensor
 
 from fusednorm.kernels import forks
+from fusednorm.kernels.launches import Launch
 from fusednorm.kernels.layout import picker, picking
 from fusednorm.kernels.triton import occupancy
 from fusednorm.kernels.triton.loading import loaded
@@ -21,6 +25,14 @@ from fusednorm.kernels.triton.loading import loaded
 _data_ptr = Tensor.data_ptr
 # The devices on which the probe has seen a direct launch compute the right value.
 direct_devices: set[int] = set()
+
+
+class _Planning(threading.local):
+    def __init__(self) -> None:
+        self.unbuilt: list[Build] = []  # what the schedule in the making has asked for
+
+
+_planning = _Planning()
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -44,11 +56,16 @@ class Launcher:
         self.builds: dict[tuple[Any, ...], Build] = {}
 
     def build(self, warps: int, examples: Sequence[Tensor | None], **constants: Any) -> "Build":
-        """For tensors of these dtypes, on the first one's device."""
+        """For tensors of these dtypes, on the first one's device. It has fewer STAGES if those would not fit."""
         dtypes = tuple([None if example is None else example.dtype for example in examples])
         device = next(example.get_device() for example in examples if example is not None)
         key = (device, warps, dtypes, tuple([constants[name] for name in self.constants]))
-        return self.builds.get(key) or self.builds.setdefault(key, Build(self, *key))
+        build = self.builds.get(key) or self.builds.setdefault(key, Build(self, *key))
+        if not build.is_ready:
+            _planning.unbuilt.append(build)
+        if build.shortage is not None and "STAGES" in self.constants and constants["STAGES"] > 1:
+            return self.build(warps, examples, **constants | {"STAGES": constants["STAGES"] - 1})
+        return build
 
 
 def _entry(compiled: Any) -> tuple[Any, ...]:
@@ -69,26 +86,50 @@ class Build:
         # From the tensors to those present; and from a null and their pointers to the kernel's arguments.
         self.present, places = picker(dtypes), count(1)
         self.spread = picking([0 if dtype is None else next(places) for dtype in dtypes])
-        if launcher.interpreted:
-            self.wave = occupancy.wave(device, warps, occupancy.ASSUMED_REGISTERS, 0)
-        else:
-            self.compiled = self.compile([None if dtype is None else MockTensor(dtype) for dtype in dtypes])
-            self.wave = occupancy.wave(device, warps, self.compiled.n_regs, self.compiled.metadata.shared)
+        # These are guesses until it is ready.
+        self.wave, self.spills = occupancy.wave(device, warps, occupancy.ASSUMED_REGISTERS, 0), 0
+        self.shortage: str | None = None  # of the card's shared memory or threads
+        self.dtypes, self.is_ready = dtypes, launcher.interpreted
 
-    def compile(self, tensors: Sequence[Any]) -> Any:
+    def _compiled(self, tensors: Sequence[Any] | None = None) -> Any:
+        """By default it is for aligned tensors."""
+        tensors = tensors or [None if dtype is None else MockTensor(dtype) for dtype in self.dtypes]
         numbers = [0] * len(self.launcher.numbers)
-        arguments = (*tensors, *numbers, *self.constants)
+        return self.launcher.function.run(
+            *tensors, *numbers, *self.constants, num_warps=self.warps, grid=(1,), warmup=True
+        )
+
+    def compile(self, tensors: Sequence[Any] | None = None) -> Any:
         # Triton marks a kernel as ready before it has loaded it, so no other thread may look until then.
         with forks.compiling, torch.cuda.device(self.device):
-            return loaded(lambda: self.launcher.function.run(*arguments, num_warps=self.warps, grid=(1,), warmup=True))
+            return loaded(lambda: self._compiled(tensors))
+
+    def compile_aside(self) -> None:
+        """Leaves it in Triton's cache, for a thread that holds the lock. That meets any error again, and handles it."""
+        with suppress(Exception), torch.cuda.device(self.device):
+            self._compiled().run  # noqa: B018 (in Triton 3.6, this compiles its launcher)
+
+    def get_ready(self) -> None:
+        if self.is_ready:
+            return
+        try:
+            self.compiled = compiled = self.compile()
+        except triton.OutOfResources as error:
+            self.shortage = str(error)
+        else:
+            self.wave = occupancy.wave(self.device, self.warps, compiled.n_regs, compiled.metadata.shared)
+            self.spills = compiled.n_spills
+        self.is_ready = True
 
     def entry_for(self, tensors: Sequence[Tensor | None], pointers: Sequence[int]) -> tuple[Any, ...]:
         key = tuple([pointer % 16 == 0 for pointer in pointers])
         return _entry(self.misaligned.get(key) or self.misaligned.setdefault(key, self.compile(tensors)))
 
     def bind(self, programs: int, directly: bool = False, /, **numbers: float) -> "BoundKernel":
+        if self.shortage is not None:
+            raise RuntimeError(f"this card cannot hold fusednorm's {self.launcher.function.__name__}: {self.shortage}")
         scalars = (*[numbers[name] for name in self.launcher.numbers], *self.constants)
-        is_direct = not self.launcher.interpreted and (directly or self.device in direct_devices)
+        is_direct = self.is_ready and not self.launcher.interpreted and (directly or self.device in direct_devices)
         return (DirectKernel if is_direct and programs else BoundKernel)(self, programs, scalars)
 
 
@@ -131,3 +172,24 @@ class DirectKernel(BoundKernel):
         start, handle, metadata = self.aligned if gcd(16, *pointers) == 16 else build.entry_for(tensors, pointers)
         stream = self.current_stream(build.device)
         start(self.programs, 1, 1, stream, handle, metadata, None, None, None, *build.spread(pointers), *self.scalars)
+
+
+def _get_ready_side_by_side(builds: list[Build]) -> None:
+    with forks.compiling:
+        if len(builds) > 1:
+            with ThreadPoolExecutor(len(builds)) as threads:
+                threads.map(Build.compile_aside, builds)
+        for build in builds:
+            build.get_ready()
+
+
+class TritonLaunch(Launch):
+    """A first schedule shows which kernels a call needs. Once those are built, the next knows their registers."""
+
+    def _planned(self, sizes: Any) -> Any:
+        while True:
+            _planning.unbuilt = unbuilt = list[Build]()
+            schedule = self._schedule(sizes)
+            if not unbuilt:
+                return schedule
+            _get_ready_side_by_side(list(dict.fromkeys(unbuilt)))

@@ -66,6 +66,7 @@ def build_obstacle(device: torch.device, is_capturing: bool) -> str | None:
         build = Build(
             _probe, -1 if device.index is None else device.index, 4, (torch.bfloat16, None, torch.bfloat16), (_FACTOR,)
         )
+        build.get_ready()
         if not is_capturing:  # reading a value back would end the capture of a CUDA graph
             # A new thread has none of the caller's modes, such as fake tensors or torch.func.
             with ThreadPoolExecutor(1) as thread:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
-from fusednorm.kernels.launches import Launch, without_values
+from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.layout import Axes, ChannelView, RowView
 from fusednorm.kernels.triton import plans
 from fusednorm.kernels.triton.cards import card_of
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher
+from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch
 from fusednorm.kernels.triton.partials import bind_finish
 from fusednorm.kernels.triton.row_gradients import row_sums_kernel, rows_backward_kernel
 from fusednorm.kernels.triton.rows import rows_forward_kernel
@@ -42,7 +42,7 @@ def _constants(norm: RowNorm) -> dict[str, Any]:
     return {"CENTER": norm.center, "ACTIVATION": norm.activation.name}
 
 
-class RowsForwardLaunch(Launch):
+class RowsForwardLaunch(TritonLaunch):
     def __init__(self, norm: RowNorm, operands: RowOperands, results: RowResults) -> None:
         super().__init__(results.stats)
         self.norm, self.examples = norm, without_values((*operands, *results))
@@ -67,7 +67,7 @@ class _BackwardSchedule(NamedTuple):
     partials: int
 
 
-class RowsBackwardLaunch(Launch):
+class RowsBackwardLaunch(TritonLaunch):
     def __init__(self, norm: RowNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
         super().__init__(operands.stats)
         self.norm, (self.multiprocessors, self.rules) = norm, card_of(operands.x)
