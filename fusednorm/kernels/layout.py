@@ -63,9 +63,20 @@ class RowView(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether rows simply follow each other in every tensor, and share their parameters."""
-        return self.rows == self.extents.inner and {self.dense.inner, self.x.inner, self.gate.inner, self.dy.inner} == {
-            self.width
-        }
+        steps = {self.dense.inner, self.x.inner, self.gate.inner, self.dy.inner}
+        return self.rows == self.extents.inner and steps == {self.width}
+
+    @property
+    def has_adjacent_rows(self) -> bool:
+        """Whether rows simply follow each other in every tensor, even if in several groups."""
+        if self.is_plain:
+            return True
+        adjacent = strides_in_order((*self.extents, self.width), range(4))
+        return all(
+            extent == 1 or stride == step
+            for strides in (self.dense, self.x, self.gate, self.dy)
+            for extent, stride, step in zip(self.extents, strides, adjacent, strict=False)
+        )
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -70,7 +70,7 @@ def most_summing_parts(view: RowView, tiling: Tiling, multiprocessors: int) -> i
 
 def _row_constants(view: RowView) -> dict[str, int]:
     steps = (view.width, *view.dense, *view.x, *view.gate, *view.dy)
-    return {"ALIGN": alignment(math.gcd(*steps)), "STRIDED": not view.is_plain, "GROUPED": view.groups > 1}
+    return {"ALIGN": alignment(math.gcd(*steps)), "STRIDED": not view.has_adjacent_rows, "GROUPED": view.groups > 1}
 
 
 def rows_forward_tiling(view: RowView, gated: bool, rules: Rules) -> Tiling:
@@ -81,7 +81,7 @@ def rows_forward_tiling(view: RowView, gated: bool, rules: Rules) -> Tiling:
     tile_rows = 1 if stream else max(1, rules.forward_tile // max(block, 8))
     warps = warps_for(tile_rows * max(block, 8), (16 if stream else rules.forward_per_thread) // load)
     constants = {"ROWS": tile_rows, "BLOCK": block, "STREAM": stream, "LATE": bool(rules.forward_affine_late)}
-    return Tiling(warps, constants | _row_constants(view), cdiv(view.rows, tile_rows), 1)
+    return Tiling(warps, constants | _row_constants(view), view.groups * cdiv(view.rows // view.groups, tile_rows), 1)
 
 
 def rows_backward_tiling(view: RowView, activated: bool, rules: Rules) -> Tiling:

@@ -51,7 +51,7 @@ class RowsForwardLaunch(TritonLaunch):
     def _schedule(self, view: RowView) -> BoundKernel:
         tiling = plans.rows_forward_tiling(view, self.is_gated, self.rules)
         build = _forward.build(tiling.warps, self.examples, **tiling.constants, **_constants(self.norm))
-        return build.bind(tiling.columns, **_numbers(self.norm, view))
+        return build.bind(tiling.columns, group_tiles=tiling.columns // view.groups, **_numbers(self.norm, view))
 
     def __call__(
         self, view: RowView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,

@@ -75,11 +75,31 @@ def _moments(
     return lo, m2
 
 
+@triton.jit
+def measure_rows(
+    first: tl.tensor, pivot: tl.tensor, x: tl.tensor, residual: tl.tensor, total: tl.tensor, starts: tl.tuple,
+    width: tl.tensor, live: tl.tensor, mask: tl.tensor, eps: tl.tensor, STREAM: tl.constexpr, CENTER: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Takes the rows' first tile. Returns its deviations from hi; hi; lo and m2; and the scale that all but hi have."""
+    count = width.to(first.dtype)
+    if CENTER:
+        hi = centre(first, mask, pivot, tl.minimum(count, first.shape[1]))
+        d = tl.where(mask, first - hi, 0.0)
+    else:
+        hi, d = tl.zeros(live.shape, first.dtype), first
+    lo, m2 = _moments(d, 1.0, x, residual, total, starts, width, hi, STREAM, CENTER)
+    scale, is_out_of_range = scale_for(m2, count, eps, live)
+    if is_out_of_range:
+        lo, m2 = _moments(d, scale, x, residual, total, starts, width, hi, STREAM, CENTER)
+        d *= scale  # keeping the unscaled ones too would take a register for each
+    return d, hi, lo, m2, scale
+
+
 @kernel
 def rows_forward_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, gate: tl.tensor,
     y: tl.tensor, total: tl.tensor, stats: tl.tensor,
-    rows: tl.int64, group_rows: tl.int64, width: tl.int64, middle: tl.int64, inner: tl.int64,
+    group_rows: tl.int64, group_tiles: tl.int64, width: tl.int64, middle: tl.int64, inner: tl.int64,
     dense_outer: tl.int64, dense_middle: tl.int64, dense_inner: tl.int64,
     x_outer: tl.int64, x_middle: tl.int64, x_inner: tl.int64,
     gate_outer: tl.int64, gate_middle: tl.int64, gate_inner: tl.int64,
@@ -90,16 +110,19 @@ def rows_forward_kernel(
     ACC: tl.constexpr = stats.dtype.element_ty
     width = aligned(tl.cast(width, tl.int64 if STREAM else tl.int32), ALIGN)
     count, sizes = width.to(ACC), (width, middle, inner)
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column, live = tl.arange(0, BLOCK)[None, :], row < rows
+    # A tile's rows all belong to one group, so they share one division and one load of the parameters.
+    group, tile = 0, tl.program_id(0)
+    if GROUPED:
+        group_tiles = tl.cast(group_tiles, tl.uint32)
+        group, tile = (tile.to(tl.uint32) // group_tiles).to(tl.int64), tile.to(tl.uint32) % group_tiles
+    member, column = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row, live, own = group * group_rows + member, member < group_rows, group * width
     start = row_start(row, sizes, (dense_outer, dense_middle, dense_inner), ALIGN, STRIDED)
     starts = (row_start(row, sizes, (x_outer, x_middle, x_inner), ALIGN, STRIDED), start)
     gate_start = row_start(row, sizes, (gate_outer, gate_middle, gate_inner), ALIGN, STRIDED)
-    own = tl.minimum(row, rows - 1) // group_rows * width if GROUPED else 0
     mask = live & (column < width)
     d = _load_sum(x, residual, total, starts, column, mask, ACC)
-    if CENTER:
-        pivot = _load_sum(x, residual, total, starts, 0, live, ACC)
+    pivot = _load_sum(x, residual, total, starts, 0, live, ACC) if CENTER else None
     if not STREAM:
         # A load after a reduction waits for it: the compiler does not move one across the barrier.
         if not LATE:
@@ -108,17 +131,7 @@ def rows_forward_kernel(
         opening = load_or_zero(gate, gate_start + column, mask, ACC)
         if residual is not None:
             store(total + start + column, d, mask)
-    if CENTER:
-        hi = centre(d, mask, pivot, tl.minimum(count, BLOCK))
-        d = tl.where(mask, d - hi, 0.0)
-    else:
-        hi = tl.zeros((ROWS, 1), ACC)
-
-    lo, m2 = _moments(d, 1.0, x, residual, total, starts, width, hi, STREAM, CENTER)
-    scale, is_out_of_range = scale_for(m2, count, eps, live)
-    if is_out_of_range:
-        lo, m2 = _moments(d, scale, x, residual, total, starts, width, hi, STREAM, CENTER)
-        d *= scale  # keeping the unscaled ones too would take a register for each
+    d, hi, lo, m2, scale = measure_rows(d, pivot, x, residual, total, starts, width, live, mask, eps, STREAM, CENTER)
     rstd, unscale = capped(inverse_std(m2 / count, scale, eps), largest_rstd), inverse(scale)
     store_stats(stats + row * (3 if CENTER else 1), 1, live, (rstd, hi, lo * unscale), CENTER)
 
