@@ -2,7 +2,7 @@ defaults:
   - _self_
   - suite: headline
 
-task: speed           # speed, models, host, tune, sweep, accuracy, memory or coverage
+task: speed           # speed, models, host, tune, accuracy, memory or coverage
 device: auto          # auto, cpu or cuda
 rounds: ${suite.rounds}   # timed samples of each contender, taken in turns; an interval needs 6
 ops: ${suite.ops}         # names from the list below; * is a wildcard in any list
@@ -17,6 +17,7 @@ precision: bf16-mixed # for task=models: bf16-mixed or 32-true
 batch_size: null      # for task=models: null takes one that suits the model and the device
 channels_last: false  # for task=models: images and convolutions' weights take that layout
 largest_batch: false  # for task=models, on a GPU: also find the largest batch that fits
+save: true            # for task=tune: false only reports the rules that win
 
 hydra:
   job:
@@ -40,7 +41,7 @@ hydra:
       fusednorm-bench task=models 'models=[resnet50]'  whole training steps
       fusednorm-bench task=host                        the cost of calling a tiny module
       fusednorm-bench task=tune                        find and save the best launch rules for this GPU
-      fusednorm-bench task=sweep 'shapes=[8x512x576]'  try the launch rules on your shapes, and save nothing
+      fusednorm-bench task=tune 'shapes=[8x512x576]'   tune them for your own shapes
       fusednorm-bench task=accuracy                    error against the data's offset
       fusednorm-bench task=memory                      bytes saved for backward by a block
       fusednorm-bench task=coverage                    the norms of installed libraries that convert reaches

@@ -6,7 +6,6 @@ Run in its own process: Triton decides at import whether it interprets.
 import json
 import re
 import sys
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -20,12 +19,14 @@ from fusednorm import kernels
 from fusednorm.kernels.contracts import ChannelNorm, RebuildOperands, Source
 from fusednorm.kernels.layout import norm_view
 from fusednorm.kernels.triton import cards
+from fusednorm.kernels.triton.configs import Key
 from fusednorm.kernels.triton.launch import Build, direct_devices
 from fusednorm.ops import dispatch
 from fusednorm.ops.plans import forget_plans
 from helpers import ARRANGEMENTS, BF16, F16, F32, F64, as_tuple, channels_last
 
 REGISTERS = 72
+SHARED_BYTES = {"80": 163 * 1024, "86": 99 * 1024, "90": 227 * 1024, "gfx942": 64 * 1024}  # for one program
 
 
 def differentiate(call, *inputs):
@@ -50,7 +51,7 @@ def residual_block(h, weight, bias):
 
 def each_arrangement():
     for rules in ARRANGEMENTS.values():
-        with mock.patch.object(cards, "on_trial", replace(cards.Rules(), **rules)):
+        with mock.patch.object(cards, "on_trial", {Key("owned"): rules}):
             forget_plans()
             yield
     forget_plans()
@@ -61,6 +62,7 @@ def every_kernel():
     for _ in each_arrangement():
         case("batch_norm_add_relu", (3, 16, 64), BF16, channels_last)
     case("var_mean", (5000, 2), F16)
+    case("var_mean", (3, 768), BF16)
     case("channel_layer_norm", (3, 16, 64), BF16)
     rebuilt(channels_last(torch.empty(3, 16, 64, dtype=BF16)), residual_block, torch.empty(16), torch.empty(16))
 
@@ -76,8 +78,13 @@ def every_option():
         differentiate(lambda x: fn.batch_norm(x, None, None, training=True, activation="relu"), torch.empty(3, 16))
         for momentum in 0.1, None:
             fusednorm.BatchNorm1d(16, momentum=momentum)(torch.empty(3, 16, 64, dtype=BF16))
-    with mock.patch.object(cards, "on_trial", replace(cards.Rules(), forward_affine_late=1, backward_stages=3)):
-        case("layer_norm", (3, 512), BF16)
+    with mock.patch.object(cards, "on_trial", {Key("rows_forward"): {"late": False}}):
+        forget_plans()
+        case("layer_norm", (3, 256), BF16)
+    forget_plans()
+    for width in 256, 20000:
+        differentiate(lambda x: fn.layer_norm(x, x.shape[-1:]), torch.empty(3, 2, width, dtype=BF16)[:, 0])
+    differentiate(lambda x: fusednorm.std(x, 1), torch.empty(3, 37, dtype=F64))
     case("group_norm_silu", (3, 20, 64), BF16)
     rebuilt(torch.empty(3, 6, 35, dtype=F64), lambda h: fn.group_norm(h, 2, activation="silu"))
     rebuilt(torch.empty(3, 16, 49, dtype=F16), lambda h: fn.batch_norm(h, None, None, training=True))
@@ -134,7 +141,7 @@ def stub_driver(arch):
     target = GPUTarget("cuda", int(arch), 32) if arch.isdigit() else GPUTarget("hip", arch, 64)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 7)
     driver.launcher_cls = StubLauncher
-    driver.utils.get_device_properties.return_value = {"max_shared_mem": 2**16}
+    driver.utils.get_device_properties.return_value = {"max_shared_mem": SHARED_BYTES[arch]}
     driver.utils.load_binary.return_value = (1, 2, REGISTERS, 0, 1024)
     triton.runtime.driver.set_active(driver)
 
@@ -180,7 +187,7 @@ def describe(build, code, programs, tensors):
         "warps": build.warps,
         "shuffled_products": shuffled_products(ptx),
         "rounded_constants": rounded_constants(ptx),
-        "wide_loads": "ld.global.v4" in ptx,
+        "wide_loads": bool(re.search(r"ld\.global\.v4|cp\.async\.cg\.shared\.global.*, 0x10", ptx)),
         "loads_after_reduction": after_reduction.count("ld.global"),
         "thread_shapes": thread_shapes(code.asm["ttgir"]),
     }

@@ -3,7 +3,6 @@ import itertools
 import os
 import sys
 from collections import defaultdict
-from dataclasses import replace
 
 import pytest
 import torch
@@ -142,12 +141,13 @@ def fresh_plans():
 def small_triton_tiles(fresh_plans, monkeypatch):
     """Small inputs then take the paths of large ones: streamed rows, long loops and many parts."""
     plans = pytest.importorskip("fusednorm.kernels.triton.plans")
-    from fusednorm.kernels.triton import cards, channel_plans
+    from fusednorm.kernels.triton import cards, channel_plans, configs
 
-    small = replace(cards.Rules(), widest_forward=64, stream_tile=64, widest_backward=64, backward_tile=64)
-    small = replace(small, channel_tile=128, owned_longest=0, paired_largest=0)
+    small = {configs.Key("streamed"): {"tile": 128}, configs.Key("owned"): {"tile": 128, "allowed": False}}
+    for power in range(7, 16):
+        small |= {configs.Key(f"rows_{way}", size=2**power): {"chunk": 64} for way in ("forward", "backward")}
     monkeypatch.setattr(cards, "on_trial", small)
-    monkeypatch.setattr(channel_plans, "FULL_CARD", 2**20)
+    monkeypatch.setattr(configs, "FULL_CARD", 2**20)
     parts_for = plans.parts_for
     for module in plans, channel_plans:
         monkeypatch.setattr(module, "parts_for", lambda tiling, wave, *_: parts_for(tiling, 3 * tiling.columns))

@@ -40,8 +40,8 @@ PRIMITIVES = [
     "checksum",
     "channels_rebuild",
 ]
-# Launch rules that give any small BatchNorm one, two or three launches each way.
-ARRANGEMENTS = {"owned": {}, "paired": {"owned_longest": 0}, "streamed": {"owned_longest": 0, "paired_largest": 0}}
+# The fields of the owned config that give any small BatchNorm one launch each way, or three.
+ARRANGEMENTS = {"owned": {}, "streamed": {"allowed": False}}
 DEVICE = "cpu"
 _watchers = []
 

@@ -25,7 +25,6 @@ TASKS = {
     "models": models.run,
     "host": host.run,
     "tune": tuning.tune,
-    "sweep": tuning.sweep,
     "accuracy": accuracy.run,
     "memory": memory.run,
     "coverage": coverage.run,

@@ -48,12 +48,13 @@ class Settings:
     batch_size: int | None
     channels_last: bool
     largest_batch: bool
+    save: bool
 
     def __post_init__(self) -> None:
-        one_of("task", self.task, ("speed", "models", "host", "tune", "sweep", "accuracy", "memory", "coverage"))
+        one_of("task", self.task, ("speed", "models", "host", "tune", "accuracy", "memory", "coverage"))
         one_of("device", self.device, ("auto", "cpu", "cuda"))
         at_least(1, "", self, "rounds")
-        if self.task == "tune" and self.rounds < 6:
+        if self.task == "tune" and self.save and self.rounds < 6:
             raise UsageError("task=tune needs rounds=6 or more, since fewer cannot show a clear gain")
         at_least(0, "", self, "cache_mb")
         if self.device == "cuda" and not torch.cuda.is_available():

@@ -74,11 +74,16 @@ def test_neighbouring_threads_load_neighbouring_partial_results():
 
 @on_sm_90
 def test_no_load_of_a_row_waits_for_its_reduction():
+    """But for the parameters' in a config that is `late`."""
     held = [
         entry
         for entry in launches_of("rows_forward_kernel", "rows_backward_kernel")
         if entry["options"]["BLOCK"] == 256 and entry["options"].get("dx", True)
     ]
+    late = [entry for entry in held if entry["options"].get("LATE")]
+    has_late_parameters = [entry for entry in late if entry["options"]["weight"] or entry["options"]["bias"]]
+    held = [entry for entry in held if entry not in has_late_parameters]
+    assert has_late_parameters and all(entry["loads_after_reduction"] for entry in has_late_parameters)
     assert any(entry["options"].get("dtotal") for entry in held) and any(entry["options"].get("bias") for entry in held)
     assert not [entry for entry in held if entry["loads_after_reduction"]]
 
@@ -108,3 +113,13 @@ def test_threads_get_the_same_bits_of_every_statistic():
 @on_sm_90
 def test_no_float64_constant_has_been_rounded_to_float32():
     assert not [(entry["kernel"], found) for entry in launches("90") if (found := entry["rounded_constants"])]
+
+
+@pytest.mark.parametrize(("arch", "kibibytes"), [("80", 163), ("86", 99), ("90", 227), ("gfx942", 64)])
+def test_a_config_steps_down_until_the_card_can_hold_it(arch, kibibytes):
+    found = json.loads(run_python(Path(__file__).parents[1] / "fit_on_gpu.py", arch, TRITON_INTERPRET="0").stdout)
+    assert all(entry["shared"] <= kibibytes * 1024 for entry in found)
+    assert all(entry["spills"] <= 32 for entry in found if entry["kernel"].startswith("rows_"))
+    half, added, *_ = [entry for entry in found if entry["kernel"] == "rows_backward_kernel"]
+    assert (half["BLOCK"], half["warps"], half["STAGES"]) == (8192, 8, 3), "this one fits on every card"
+    assert (added["BLOCK"], added["STAGES"]) == (8192, 2 if arch in ("80", "86") else 3)

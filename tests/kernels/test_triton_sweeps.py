@@ -1,7 +1,6 @@
-"""The channel kernels give one result, whether a call's two sweeps take one, two or three launches."""
+"""The channel kernels give one result, whether a call's two sweeps take one launch or three."""
 
 import gc
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -28,6 +27,7 @@ from helpers import (
 
 pytest.importorskip("triton")
 from fusednorm.kernels.triton import cards
+from fusednorm.kernels.triton.configs import Key
 from fusednorm.kernels.triton.launch import Build
 
 pytestmark = pytest.mark.gpu
@@ -54,9 +54,9 @@ def launches(triton, fresh_plans, monkeypatch):
 
 @pytest.fixture(params=ARRANGEMENTS)
 def launches_each_way(request, launches, monkeypatch):
-    small = replace(cards.Rules(), channel_tile=128, owned_tile=256, paired_tile=256, channel_fewest_steps=1)
-    monkeypatch.setattr(cards, "on_trial", replace(small, **ARRANGEMENTS[request.param]))
-    return list(ARRANGEMENTS).index(request.param) + 1
+    owned = {"tile": 128, "deep_tile": 256, **ARRANGEMENTS[request.param]}
+    monkeypatch.setattr(cards, "on_trial", {Key("streamed"): {"tile": 128, "fewest_steps": 1}, Key("owned"): owned})
+    return {"owned": 1, "streamed": 3}[request.param]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -134,7 +134,8 @@ def test_a_program_that_owns_whole_groups(launches, arrange, samples, groups, po
 def test_a_short_reduction_is_one_launch_each_way_and_saves_only_its_input(launches, shape, dim, name):
     x = randn(*shape, offset=1e4)
     assert_parity(partial(getattr(fusednorm, name), dim=dim), partial(getattr(torch, name), dim=dim), x)
-    assert launches == ["moments_kernel", "moments_backward_kernel"]
+    prefix = ""
+    assert launches == [f"{prefix}moments_kernel", f"{prefix}moments_backward_kernel"]
     spread, _ = getattr(fusednorm, name)(x.requires_grad_(), dim)
     assert [t.shape for t in spread.grad_fn.saved_tensors if t is not None] == [x.shape]
 

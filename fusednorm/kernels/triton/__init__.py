@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels, launched by rule."""
+"""The GPU back end: Triton kernels, launched as `configs.py` says."""
 
 from fusednorm.kernels.triton.channel_gradient_launches import (
     ChannelDxLaunch,

@@ -7,9 +7,7 @@ from fusednorm.kernels.triton.activations import through_activation
 from fusednorm.kernels.triton.channels import affine, load_affine, rstd_of, statistic_of
 from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import load, store
-from fusednorm.kernels.triton.partials import total_statistics
 from fusednorm.kernels.triton.states import load_state
-from fusednorm.kernels.triton.terms import as_lanes
 from fusednorm.kernels.triton.tiles import leading, locate, sharing, tile_at
 from fusednorm.kernels.triton.welford import row_sum
 
@@ -32,12 +30,13 @@ def _channel_sums(
     x: tl.tensor, residual: tl.tensor, dy: tl.tensor, dresidual: tl.tensor, norm: tl.tuple, walk: tl.tuple,
     steps: tl.tensor, negative_slope: tl.tensor,
     BLOCK_R: tl.constexpr, INTERLEAVED: tl.constexpr, PLANES: tl.constexpr, ACTIVATION: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Of g and of g * x̂, over this program's part. g is dy behind the activation, and so also `dresidual`."""
     hi, lo, rstd, scale, shift = norm
     ACC: tl.constexpr = hi.dtype
     totals, products = tl.zeros((hi.shape[0], BLOCK_R), ACC), tl.zeros((hi.shape[0], BLOCK_R), ACC)
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=STAGES):
         offsets, mask = tile_at(walk, step, BLOCK_R, INTERLEAVED)
         from_hi = tl.where(mask, load(x + offsets, mask, ACC) - hi, 0.0)
         g = load(dy + offsets, mask, ACC)
@@ -60,7 +59,7 @@ def grad_sums_kernel(
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, pool: tl.int64, span: tl.int64,
     statistics: tl.int64, parts: tl.int64, eps: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
-    PLANES: tl.constexpr, HUGE: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
+    PLANES: tl.constexpr, HUGE: tl.constexpr, STAGES: tl.constexpr, POOLED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     ACC: tl.constexpr = stats.dtype.element_ty
     part, channel, slot, live, count, walk = locate(
@@ -72,7 +71,7 @@ def grad_sums_kernel(
     rstd, steps = rstd_of(state, live, eps), tl.cdiv(count, BLOCK_R)
     total, product = _channel_sums(
         x, residual, dy, dresidual, (hi, lo, rstd, rstd * gain, shift), walk, steps, negative_slope,
-        BLOCK_R, INTERLEAVED, PLANES, ACTIVATION,
+        BLOCK_R, INTERLEAVED, PLANES, ACTIVATION, STAGES,
     )  # fmt: skip
     slots = tl.cast(statistics, tl.int64) * pool
     at, leads = partials + part * slots + slot, leading(walk, PLANES)
@@ -85,15 +84,14 @@ def grad_input_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor, dy: tl.tensor,
     dx: tl.tensor, dresidual: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, sums: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, pool: tl.int64, span: tl.int64,
-    statistics: tl.int64, parts: tl.int64, eps: tl.float64, negative_slope: tl.float64,
+    statistics: tl.int64, eps: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
-    PLANES: tl.constexpr, GROUPS: tl.constexpr, HUGE: tl.constexpr, TERMS: tl.constexpr, POOLED: tl.constexpr,
+    PLANES: tl.constexpr, GROUPS: tl.constexpr, HUGE: tl.constexpr, STAGES: tl.constexpr, POOLED: tl.constexpr,
     ACTIVATION: tl.constexpr, SOURCE: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     """The SOURCE of the sums over each statistic says what `sums` is.
 
     - "x": this kernel takes them itself. Given `sums`, it leaves each channel's there, as one part of partials.
-    - "partials": it adds up those of an earlier sweep.
     - "sums": they are complete. Running statistics need none.
 
     If GATED, `dresidual` holds dy behind the activation, which saves reading the residual.
@@ -111,31 +109,27 @@ def grad_input_kernel(
     if SOURCE == "x":
         total, product = _channel_sums(
             x, residual, dy, dresidual, (hi, lo, rstd, scale, shift), walk, steps, negative_slope,
-            BLOCK_R, INTERLEAVED, PLANES, ACTIVATION,
+            BLOCK_R, INTERLEAVED, PLANES, ACTIVATION, STAGES,
         )  # fmt: skip
         if sums is not None:
             tl.store(sums + slot, total, mask=leads)
             tl.store(sums + slots + slot, product, mask=leads)
         if GATED:
             tl.debug_barrier()  # another thread may have written what this one reads next
-    elif SOURCE == "partials":
-        terms = (slot[None, :, :], live[None, :, :], parts, slots)
-        total, product = total_statistics(sums, parts * slots, None, terms, 1, 1, TERMS)
-        total, product = as_lanes(total), as_lanes(product)
     elif sums is not None:
         total, product = load(sums + statistic, live, ACC), load(sums + statistics + statistic, live, ACC)
     if dbias is not None:
         store(dbias + channel, total, leads)
     if dweight is not None:
         store(dweight + channel, product, leads)
-    if SOURCE != "sums":
+    if SOURCE == "x":
         total, product = total * gain, product * gain
         if GROUPS:
             total, product = row_sum(total, sharing(walk, GROUPS)), row_sum(product, sharing(walk, GROUPS))
     FROZEN: tl.constexpr = SOURCE == "sums" and sums is None
     if not FROZEN:
         constant, slope = total / population * rstd, product / population * rstd
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=STAGES):
         offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
         g = load((dresidual if GATED else dy) + offsets, mask, ACC)
         if not FROZEN or (ACTIVATION is not None and not GATED):

@@ -18,8 +18,9 @@ from fusednorm.kernels.contracts import (
 from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.slopes import spread_factor
-from fusednorm.kernels.triton import channel_plans, plans
+from fusednorm.kernels.triton import configs, plans
 from fusednorm.kernels.triton.cards import card_of
+from fusednorm.kernels.triton.channel_plans import ChannelPlanner, planner_for
 from fusednorm.kernels.triton.channels import normalize_kernel, rebuild_kernel
 from fusednorm.kernels.triton.checksums import no_parts
 from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch
@@ -32,28 +33,26 @@ _moments, _moments_backward = Launcher(moments_kernel), Launcher(moments_backwar
 _merge, _normalize, _rebuild = Launcher(merge_kernel), Launcher(normalize_kernel), Launcher(rebuild_kernel)
 
 
-class _Schedule(NamedTuple):
-    measure: BoundKernel | None = None  # it leaves partial states
-    merge: BoundKernel | None = None
-    sweep: BoundKernel | None = None  # it reports or normalises, and does whatever the others have not
-    states: int = 0  # the count of the partial states' values
+class _StreamedMoments(NamedTuple):
+    measure: BoundKernel  # it leaves partial states
+    merge: BoundKernel
+    states: int  # the count of their values
 
 
 def _bind_merge(parts: int, slots: int, pool: int, report: Report, tensors: MomentTensors) -> BoundKernel:
     tile, arguments = plans.summing_tile(slots, parts, pool), report_arguments(report)
-    build = _merge.build(plans.SUMMING_WARPS, tensors, **tile, **arguments)
+    build = _merge.build(configs.SUMMING_WARPS, tensors, **tile, **arguments)
     programs = plans.cdiv(slots // pool, tile["OUTPUTS"])
     return build.bind(programs, parts=parts, slots=slots, part_stride=STATE_PLANES * slots, **arguments)
 
 
-def _bind_measure(view: ChannelView, tiling: Tiling, x: Tensor, stats: Any, eps: float) -> tuple[BoundKernel, int]:
-    return bind_sweep(_moments, view, tiling, (x, None, None, None, stats), True, **report_arguments(Report(eps=eps)))
-
-
-def _streamed_moments(view: ChannelView, tiling: Tiling, report: Report, tensors: MomentTensors) -> _Schedule:
-    measure, parts = _bind_measure(view, tiling, tensors.x, tensors.stats, report.eps)
+def _streamed_moments(
+    planner: ChannelPlanner, tiling: Tiling, report: Report, tensors: MomentTensors
+) -> _StreamedMoments:
+    view, examples = planner.view, (tensors.x, None, None, None, tensors.stats)
+    measure, parts = bind_sweep(_moments, planner, tiling, examples, True, **report_arguments(Report(eps=report.eps)))
     merge = _bind_merge(parts, view.slots, view.pool, report, MomentTensors._make((tensors.stats, *tensors[1:])))
-    return _Schedule(measure, merge, None, parts * STATE_PLANES * view.slots)
+    return _StreamedMoments(measure, merge, parts * STATE_PLANES * view.slots)
 
 
 class MergeLaunch(TritonLaunch):
@@ -77,24 +76,24 @@ class MomentsLaunch(TritonLaunch):
         super().__init__(tensors.x if tensors.stats is None else tensors.stats)
         self.report, self.examples = report, MomentTensors(*without_values(tensors))
 
-    def _schedule(self, view: ChannelView) -> _Schedule:
-        (x, _, mean, spread, stats), card = self.examples, card_of(self.examples.x)
-        tiling = channel_plans.moments_tiling(view, card)
-        if stats is not None and (view.pool > 1 or not channel_plans.is_swept_whole(view, tiling, card)):
-            return _streamed_moments(view, tiling, self.report, self.examples)
-        examples = x, mean, spread, stats, None
-        return _Schedule(sweep=bind_sweep(_moments, view, tiling, examples, False, **report_arguments(self.report))[0])
+    def _schedule(self, view: ChannelView) -> BoundKernel | _StreamedMoments:
+        (x, _, mean, spread, stats), arguments = self.examples, report_arguments(self.report)
+        planner = planner_for(view, x.dtype, card_of(x))
+        tiling = planner.moments()
+        if stats is not None and (view.pool > 1 or not planner.is_swept_whole(tiling)):
+            return _streamed_moments(planner, tiling, self.report, self.examples)
+        return bind_sweep(_moments, planner, tiling, (x, mean, spread, stats, None), False, **arguments)[0]
 
     def __call__(
         self, view: ChannelView, x: Tensor, batches: None, mean: Tensor | None, spread: Tensor | None,
         stats: Tensor | None,
     ) -> None:  # fmt: skip
-        measure, merge, sweep, count = self.schedule(view)
-        if sweep is not None:
-            sweep(x, mean, spread, stats, None)
+        schedule = self.schedule(view)
+        if isinstance(schedule, _StreamedMoments):
+            schedule.measure(x, None, None, None, states := self.scratch(schedule.states))
+            schedule.merge(states, batches, mean, spread, stats)
         else:
-            measure(x, None, None, None, states := self.scratch(count))
-            merge(states, batches, mean, spread, stats)
+            schedule(x, mean, spread, stats, None)
 
 
 class MomentsBackwardLaunch(TritonLaunch):
@@ -104,9 +103,10 @@ class MomentsBackwardLaunch(TritonLaunch):
 
     def _schedule(self, view: ChannelView) -> BoundKernel:
         report, examples, count = self.report, self.examples, view.outer * view.inner
-        tiling, arguments = channel_plans.moments_tiling(view, card_of(examples.x)), report_arguments(report)
+        arguments = report_arguments(report)
         arguments |= {"spread_factor": spread_factor(count - report.correction, report.root), "mean_factor": 1 / count}
-        return bind_sweep(_moments_backward, view, tiling, examples, examples.stats is not None, **arguments)[0]
+        planner, splits = planner_for(view, examples.x.dtype, card_of(examples.x)), examples.stats is not None
+        return bind_sweep(_moments_backward, planner, planner.moments(), examples, splits, **arguments)[0]
 
     def __call__(
         self, view: ChannelView, x: Tensor, stats: Tensor | None, dspread: Tensor | None, dmean: Tensor | None,
@@ -122,53 +122,48 @@ class ChannelsForwardLaunch(TritonLaunch):
         self.operands, self.results = ChannelOperands(*without_values(operands)), without_values(results)
 
     def _bind_sweep(
-        self, view: ChannelView, tiling: Tiling, source: str, operands: ChannelOperands, **more: Any
+        self, planner: ChannelPlanner, tiling: Tiling, source: str, operands: ChannelOperands, **more: Any
     ) -> BoundKernel:
-        y, stats = self.results
-        examples = (*operands, y, stats, stats if source == "states" else None)
-        arguments = norm_arguments(self.norm) | {"SOURCE": source, "part_stride": STATE_PLANES * view.slots} | more
-        return bind_sweep(_normalize, view, tiling, examples, source != "x", **arguments)[0]
+        arguments = norm_arguments(self.norm) | {"SOURCE": source} | more
+        return bind_sweep(_normalize, planner, tiling, (*operands, *self.results), source != "x", **arguments)[0]
 
-    def _schedule(self, view: ChannelView) -> _Schedule:
-        norm, card, operands, (_, stats) = self.norm, self.card, self.operands, self.results
-        streamed = channel_plans.streamed(view, card.rules)
+    def _schedule(self, view: ChannelView) -> tuple[_StreamedMoments | None, BoundKernel]:
+        norm, operands, (_, stats) = self.norm, self.operands, self.results
+        planner = planner_for(view, operands.x.dtype, self.card)
+        streamed = planner.streamed()
         if norm.source is not Source.BATCH:
             source = "running" if norm.source is Source.RUNNING else "stats"
-            return _Schedule(sweep=self._bind_sweep(view, streamed, source, operands))
-        if tiling := channel_plans.owned(view, card):
-            return _Schedule(sweep=self._bind_sweep(view, tiling, "x", operands))
+            return None, self._bind_sweep(planner, streamed, source, operands)
+        if tiling := planner.owned():
+            return None, self._bind_sweep(planner, tiling, "x", operands)
         x, residual, weight, bias, running_mean, running_var, batches = operands
-        if tiling := channel_plans.paired(view, card):
-            measure, parts = _bind_measure(view, tiling, x, stats, norm.eps)
-            sweep = self._bind_sweep(view, tiling, "states", operands, parts=parts)
-            return _Schedule(measure, None, sweep, parts * STATE_PLANES * view.slots)
         reported = MomentTensors(x, batches, running_mean, running_var, stats)
-        sweep = self._bind_sweep(view, streamed, "stats", ChannelOperands(x, residual, weight, bias), COUNTS=False)
-        return _streamed_moments(view, streamed, norm.report, reported)._replace(sweep=sweep)
+        sweep = self._bind_sweep(planner, streamed, "stats", ChannelOperands(x, residual, weight, bias), COUNTS=False)
+        return _streamed_moments(planner, streamed, norm.report, reported), sweep
 
     def __call__(
         self, view: ChannelView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
         running_mean: Tensor | None, running_var: Tensor | None, batches: Tensor | None, y: Tensor, stats: Tensor,
     ) -> None:  # fmt: skip
-        (measure, merge, sweep, count), states = self.schedule(view), None
-        if measure is not None:
-            measure(x, None, None, None, states := self.scratch(count))
-        if merge is None:
-            sweep(x, residual, weight, bias, running_mean, running_var, batches, y, stats, states)
+        moments, sweep = self.schedule(view)
+        if moments is None:
+            sweep(x, residual, weight, bias, running_mean, running_var, batches, y, stats)
         else:
-            merge(states, batches, running_mean, running_var, stats)
-            sweep(x, residual, weight, bias, None, None, None, y, stats, None)
+            moments.measure(x, None, None, None, states := self.scratch(moments.states))
+            moments.merge(states, batches, running_mean, running_var, stats)
+            sweep(x, residual, weight, bias, None, None, None, y, stats)
 
 
 class ChannelsRebuildLaunch(TritonLaunch):
     def __init__(self, norm: ChannelNorm, stepwise: bool, operands: RebuildOperands, y: Tensor) -> None:
         super().__init__(no_parts(y))
-        self.arguments, self.rules = norm_arguments(norm) | {"STEPWISE": stepwise}, card_of(y).rules
+        self.arguments, self.card = norm_arguments(norm) | {"STEPWISE": stepwise}, card_of(y)
         self.examples = [*without_values((*operands, y)), no_parts(y)]
 
     def _schedule(self, view: ChannelView) -> tuple[BoundKernel, int]:
-        tiling = channel_plans.streamed(view, self.rules)
-        rebuild, parts = bind_sweep(_rebuild, view, tiling, self.examples, True, **self.arguments)
+        planner = planner_for(view, self.examples[0].dtype, self.card)
+        tiling = planner.streamed()
+        rebuild, parts = bind_sweep(_rebuild, planner, tiling, self.examples, True, **self.arguments)
         return rebuild, parts * tiling.columns
 
     def __call__(

@@ -8,8 +8,7 @@ from fusednorm.kernels.triton.checksums import checksum_terms, store_part
 from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import load, narrow, store, widen
 from fusednorm.kernels.triton.moments import measure
-from fusednorm.kernels.triton.states import load_state, merged, report, store_state
-from fusednorm.kernels.triton.terms import as_lanes
+from fusednorm.kernels.triton.states import load_state, report, store_state
 from fusednorm.kernels.triton.tiles import leading, locate, tile_at
 from fusednorm.kernels.triton.welford import inverse_std
 
@@ -45,15 +44,14 @@ def affine(
 @kernel
 def normalize_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, running_mean: tl.tensor,
-    running_var: tl.tensor, batches: tl.tensor, y: tl.tensor, stats: tl.tensor, states: tl.tensor,
+    running_var: tl.tensor, batches: tl.tensor, y: tl.tensor, stats: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, pool: tl.int64, span: tl.int64,
-    statistics: tl.int64, parts: tl.int64, part_stride: tl.int64,
-    eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
+    statistics: tl.int64, eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
-    PLANES: tl.constexpr, GROUPS: tl.constexpr, HUGE: tl.constexpr, TERMS: tl.constexpr, POOLED: tl.constexpr,
+    PLANES: tl.constexpr, GROUPS: tl.constexpr, HUGE: tl.constexpr, STAGES: tl.constexpr, POOLED: tl.constexpr,
     ACTIVATION: tl.constexpr, SOURCE: tl.constexpr, COUNTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The SOURCE of the statistics is "x" itself, the partial "states" of an earlier sweep, "stats" or "running"."""
+    """The SOURCE of the statistics is "x" itself, "stats" or "running"."""
     ACC: tl.constexpr = stats.dtype.element_ty
     SHARED: tl.constexpr = PLANES + GROUPS
     part, channel, slot, live, count, walk = locate(
@@ -63,10 +61,6 @@ def normalize_kernel(
     gain, shift = load_affine(weight, bias, channel, live, ACC)
     if SOURCE == "x":
         state = measure(x, walk, eps, ACC, BLOCK_R, INTERLEAVED, SHARED, True)
-    elif SOURCE == "states":
-        terms = (statistic[None, :, :], live[None, :, :], parts, part_stride)
-        population, hi, lo, m2, unit = merged(states, statistics, terms, eps, 1, 1, TERMS)
-        state = (as_lanes(population), as_lanes(hi), as_lanes(lo), as_lanes(m2), as_lanes(unit))
     elif SOURCE == "stats":
         state = load_state(stats + statistic, statistics, live)
     else:
@@ -75,12 +69,12 @@ def normalize_kernel(
         store_state(stats + channel, statistics, leads, state)
     _, hi, lo, _, _ = state
     scale, steps = rstd_of(state, live, eps) * gain, tl.cdiv(count, BLOCK_R)
-    if SOURCE == "x" or SOURCE == "states":
+    if SOURCE == "x":
         report(
             state, batches, running_mean, running_var, stats, statistic, statistics, leads, 1.0, momentum,
             False, True, COUNTS,
         )  # fmt: skip
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=STAGES):
         offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
         z = affine((load(x + offsets, mask, ACC) - hi) - lo, scale, shift, residual, offsets, mask)
         store(y + offsets, activate(z, negative_slope, ACTIVATION), mask)

@@ -8,11 +8,11 @@ from torch import Tensor
 from fusednorm.kernels import contracts
 from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.triton import plans
+from fusednorm.kernels.triton.configs import CHECKSUM_BLOCK, CHECKSUM_WARPS
 from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch, kernel
 from fusednorm.kernels.triton.memory import aligned, narrow, widen
 
 MIXER, STEP = tl.constexpr(contracts.CHECKSUM_MIXER), tl.constexpr(contracts.CHECKSUM_STEP)
-BLOCK, WARPS = 4096, 8
 
 
 @triton.jit
@@ -68,9 +68,9 @@ class ChecksumLaunch(TritonLaunch):
         self.examples = [*without_values((x, y)), no_parts(x)]
 
     def _schedule(self, count: int) -> tuple[BoundKernel, int]:
-        build = _checksum.build(WARPS, self.examples, BLOCK=BLOCK, ALIGN=plans.alignment(count))
-        steps = plans.cdiv(count, BLOCK * build.wave)
-        programs = plans.cdiv(count, BLOCK * steps)
+        build = _checksum.build(CHECKSUM_WARPS, self.examples, BLOCK=CHECKSUM_BLOCK, ALIGN=plans.alignment(count))
+        steps = plans.cdiv(count, CHECKSUM_BLOCK * build.wave)
+        programs = plans.cdiv(count, CHECKSUM_BLOCK * steps)
         return build.bind(programs, count=count, steps=steps), programs
 
     def __call__(self, count: int, x: Tensor, y: Tensor | None) -> Tensor:

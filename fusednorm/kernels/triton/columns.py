@@ -12,8 +12,8 @@ from torch import Tensor
 from fusednorm.kernels.contracts import ColumnNorm, RowBackwardOperands, RowGradients, RowOperands, RowResults
 from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.layout import ChannelView
-from fusednorm.kernels.triton import channel_plans
 from fusednorm.kernels.triton.cards import card_of
+from fusednorm.kernels.triton.channel_plans import planner_for
 from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.moments import measure
@@ -87,7 +87,7 @@ _forward, _backward = Launcher(columns_forward_kernel), Launcher(columns_backwar
 
 def _bind(launcher: Launcher, norm: ColumnNorm, view: ChannelView, examples: list[Any]) -> tuple[BoundKernel, int]:
     """Returns the kernel, and its number of programs."""
-    tiling = channel_plans.whole_columns(view, card_of(examples[0]))
+    tiling = planner_for(view, examples[0].dtype, card_of(examples[0]), "column").whole_columns()
     build = launcher.build(tiling.warps, examples, **tiling.constants, CENTER=norm.center)
     span = tiling.steps * tiling.constants["BLOCK_R"]
     return build.bind(tiling.columns, span=span, **view._asdict(), **norm._asdict()), tiling.columns

@@ -5,9 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fusednorm.kernels.layout import ChannelView
+from fusednorm.kernels.triton.configs import SUMMING_WARPS
 from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
-from fusednorm.kernels.triton.plans import SUMMING_WARPS, cdiv, summing_tile
+from fusednorm.kernels.triton.plans import cdiv, summing_tile
 from fusednorm.kernels.triton.terms import outputs_of, term_count, term_sum, terms_at
 
 
@@ -31,7 +32,7 @@ def _total_channels(
 
 
 @triton.jit
-def total_statistics(
+def _total_statistics(
     partials: tl.tensor, plane: tl.tensor, first_weight: tl.tensor, walk: tl.tuple,
     POOL: tl.constexpr, MEMBERS: tl.constexpr, TERMS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -65,7 +66,7 @@ def finish_kernel(
         statistic, statistics = outputs_of(program - channel_programs, OUTPUTS), slots // POOL
         live = statistic < statistics
         first_weight = None if weight is None else weight + statistic * POOL % channels
-        total, product = total_statistics(
+        total, product = _total_statistics(
             partials, parts * slots, first_weight, (statistic, live, parts, slots), POOL, MEMBERS, TERMS
         )
         tl.store(sums + statistic, total, mask=live)

@@ -1,5 +1,6 @@
 """The row primitives: which kernels each one runs, and on what."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -7,9 +8,9 @@ from torch import Tensor
 from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
 from fusednorm.kernels.launches import without_values
 from fusednorm.kernels.layout import Axes, ChannelView, RowView
-from fusednorm.kernels.triton import plans
+from fusednorm.kernels.triton import plans, row_plans
 from fusednorm.kernels.triton.cards import card_of
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch
+from fusednorm.kernels.triton.launch import BoundKernel, Build, Launcher, TritonLaunch
 from fusednorm.kernels.triton.partials import bind_finish
 from fusednorm.kernels.triton.row_gradients import row_sums_kernel, rows_backward_kernel
 from fusednorm.kernels.triton.rows import rows_forward_kernel
@@ -24,7 +25,6 @@ _STRIDES = [f"{tensor}_{axis}" for tensor in ("dense", "x", "gate", "dy") for ax
 
 def _numbers(norm: RowNorm, view: RowView) -> dict[str, float]:
     return {
-        "rows": view.rows,
         "groups": view.groups,
         "group_rows": view.rows // view.groups,
         "width": view.width,
@@ -46,11 +46,14 @@ class RowsForwardLaunch(TritonLaunch):
     def __init__(self, norm: RowNorm, operands: RowOperands, results: RowResults) -> None:
         super().__init__(results.stats)
         self.norm, self.examples = norm, without_values((*operands, *results))
-        self.is_gated, self.rules = operands.gate is not None, card_of(operands.x).rules
+        self.card, self.dtype, self.is_gated = card_of(operands.x), operands.x.dtype, operands.gate is not None
+
+    def _build(self, tiling: plans.Tiling) -> Build:
+        return _forward.build(tiling.warps, self.examples, **tiling.constants, **_constants(self.norm))
 
     def _schedule(self, view: RowView) -> BoundKernel:
-        tiling = plans.rows_forward_tiling(view, self.is_gated, self.rules)
-        build = _forward.build(tiling.warps, self.examples, **tiling.constants, **_constants(self.norm))
+        config = self.card.config(row_plans.key_for("rows_forward", self.norm, self.dtype, self.is_gated, view.width))
+        tiling, build = row_plans.fitted(view, config, row_plans.forward_tiling, self._build)
         return build.bind(tiling.columns, group_tiles=tiling.columns // view.groups, **_numbers(self.norm, view))
 
     def __call__(
@@ -70,28 +73,40 @@ class _BackwardSchedule(NamedTuple):
 class RowsBackwardLaunch(TritonLaunch):
     def __init__(self, norm: RowNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
         super().__init__(operands.stats)
-        self.norm, (self.multiprocessors, self.rules) = norm, card_of(operands.x)
-        self.operands, self.wanted = RowBackwardOperands(*without_values(operands)), without_values(wanted)
+        self.norm, self.card = norm, card_of(operands.x)
+        self.operands, self.wanted = (
+            RowBackwardOperands(*without_values(operands)),
+            RowGradients(*without_values(wanted)),
+        )
+        self.partials = None if wanted.dweight is None and wanted.dbias is None else self.operands.stats
+
+    def _row_sums(self, view: RowView, tiling: plans.Tiling) -> Tensor | None:
+        return self.operands.stats if tiling.columns > view.groups and self.wanted.dx is not None else None
+
+    def _build(self, view: RowView, tiling: plans.Tiling) -> Build:
+        dx, dresidual, dweight, dbias, dgate = self.wanted
+        examples = (*self.operands, dx, dresidual, dgate, self._row_sums(view, tiling), self.partials)
+        constants = tiling.constants | _constants(self.norm)
+        return _backward.build(
+            tiling.warps, examples, **constants, DWEIGHT=dweight is not None, DBIAS=dbias is not None
+        )
 
     def _schedule(self, view: RowView) -> _BackwardSchedule:
-        norm, operands, (dx, dresidual, dweight, dbias, dgate) = self.norm, self.operands, self.wanted
-        stats, numbers, parameters = operands.stats, _numbers(norm, view), view.groups * view.width
-        is_activated = norm.activation.name is not None or operands.gate is not None
-        tiling = plans.rows_backward_tiling(view, is_activated, self.rules)
-        row_sums = stats if tiling.columns > view.groups and dx is not None else None
-        partials = None if dweight is None and dbias is None else stats
-        constants = tiling.constants | _constants(norm) | {"DWEIGHT": dweight is not None, "DBIAS": dbias is not None}
-        build = _backward.build(tiling.warps, (*operands, dx, dresidual, dgate, row_sums, partials), **constants)
+        norm, operands, wanted = self.norm, self.operands, self.wanted
+        is_gated = norm.activation.name is not None or operands.gate is not None
+        config = self.card.config(row_plans.key_for("rows_backward", norm, operands.x.dtype, is_gated, view.width))
+        tiling, build = row_plans.fitted(view, config, row_plans.backward_tiling, partial(self._build, view))
+        numbers, parameters = _numbers(norm, view), ChannelView(1, 1, view.groups * view.width, 1)
         parts, sum_rows, finish = plans.parts_for(tiling, build.wave), None, None
-        if row_sums is not None:
-            own = plans.row_sums_tiling(view, self.rules)
+        if (row_sums := self._row_sums(view, tiling)) is not None:
+            own = row_plans.sums_tiling(view)
             summing = _row_sums.build(own.warps, (*operands[:-1], row_sums), **own.constants, **_constants(norm))
             sum_rows = summing.bind(own.columns, **numbers)
-        if partials is not None:
-            parts = min(parts, plans.most_summing_parts(view, tiling, self.multiprocessors))
-            finish = bind_finish(ChannelView(1, 1, parameters, 1), parts, partials, dweight, dbias, None, None)
+        if self.partials is not None:
+            parts = min(parts, row_plans.most_summing_parts(view, tiling, self.card.multiprocessors))
+            finish = bind_finish(parameters, parts, self.partials, wanted.dweight, wanted.dbias, None, None)
         differentiate = build.bind(parts * tiling.columns, parts=parts, **numbers)
-        return _BackwardSchedule(sum_rows, differentiate, finish, 2 * parts * parameters)
+        return _BackwardSchedule(sum_rows, differentiate, finish, 2 * parts * parameters.channels)
 
     def __call__(
         self, view: RowView, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,

@@ -53,7 +53,7 @@ def _pooled_sums(
 
 
 @triton.jit
-def merged(
+def _merged(
     states: tl.tensor, slots: tl.tensor, walk: tl.tuple, eps: tl.tensor,
     POOL: tl.constexpr, MEMBERS: tl.constexpr, TERMS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -138,5 +138,5 @@ def merge_kernel(
 ) -> None:  # fmt: skip
     statistic, statistics = outputs_of(tl.program_id(0), OUTPUTS), tl.cast(slots, tl.int64) // POOL
     live = statistic < statistics
-    state = merged(states, slots, (statistic, live, parts, part_stride), eps, POOL, MEMBERS, TERMS)
+    state = _merged(states, slots, (statistic, live, parts, part_stride), eps, POOL, MEMBERS, TERMS)
     report(state, batches, mean, spread, stats, statistic, statistics, live, correction, momentum, ROOT, BLEND, COUNTS)

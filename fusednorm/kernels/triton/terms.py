@@ -44,9 +44,3 @@ def term_sum(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def term_max(values: tl.tensor) -> tl.tensor:
     return tl.max(tl.max(values, axis=2, keep_dims=True), axis=0, keep_dims=True)
-
-
-@triton.jit
-def as_lanes(totals: tl.tensor) -> tl.tensor:
-    """One value for each output, as a sweep holds one for each lane."""
-    return tl.reshape(totals, (totals.shape[1], 1))
