@@ -134,7 +134,7 @@ def test_a_program_that_owns_whole_groups(launches, arrange, samples, groups, po
 def test_a_short_reduction_is_one_launch_each_way_and_saves_only_its_input(launches, shape, dim, name):
     x = randn(*shape, offset=1e4)
     assert_parity(partial(getattr(fusednorm, name), dim=dim), partial(getattr(torch, name), dim=dim), x)
-    prefix = ""
+    prefix = "row_" if shape == (5, 128) else ""
     assert launches == [f"{prefix}moments_kernel", f"{prefix}moments_backward_kernel"]
     spread, _ = getattr(fusednorm, name)(x.requires_grad_(), dim)
     assert [t.shape for t in spread.grad_fn.saved_tensors if t is not None] == [x.shape]
@@ -142,7 +142,7 @@ def test_a_short_reduction_is_one_launch_each_way_and_saves_only_its_input(launc
 
 def test_long_rows_keep_their_state_for_backward(launches):
     assert_parity(lambda x: fusednorm.var_mean(x, 1), lambda x: exact_var_mean(x, 1), randn(3, 4100, offset=1e6))
-    assert launches == ["moments_kernel", "moments_backward_kernel"]
+    assert launches == ["row_moments_kernel", "row_moments_backward_kernel"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large to interpret")
@@ -162,3 +162,23 @@ def test_real_shapes_are_accurate_and_repeat_their_bits(triton, arrange, name, s
 
     first = step()
     assert all(all(map(torch.equal, first, step())) for _ in range(10))
+
+
+@pytest.mark.parametrize("name", ["var_mean", "std_mean"])
+@pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=str)
+@pytest.mark.parametrize("shape", [(70, 17), (3, 11, 128), (9, 250), (5, 768), (2, 16384)], ids=str)
+@pytest.mark.pairwise
+def test_moments_of_contiguous_rows_run_on_the_row_tile(launches, name, dtype, shape):
+    x = randn(*shape, offset=3 if dtype is BF16 else 1e6 if dtype is F32 else 10, dtype=dtype)
+    assert_parity(partial(getattr(fusednorm, name), dim=-1), partial(getattr(torch, name), dim=-1), x)
+    assert launches == ["row_moments_kernel", "row_moments_backward_kernel"]
+
+
+@pytest.mark.parametrize("width", [40, 200])
+def test_rows_beside_each_other_keep_their_range_and_their_infinities(launches, width):
+    x = randn(7, width, offset=3, dtype=F64) * randn(1).new_tensor([1e-36, 1e-20, 1, 1e20, 1e37, 0, 1])[:, None]
+    x[-1, 5] = torch.inf
+    x = x.float()
+    for got, want in zip(fusednorm.std_mean(x, -1), (x.double().std(-1), x.double().mean(-1)), strict=True):
+        torch.testing.assert_close(got.double(), want, rtol=2e-6, atol=0, equal_nan=True)
+    assert launches == ["row_moments_kernel"]

@@ -1,5 +1,6 @@
 """The moments, and the channel norms' forward: which kernels each one runs, and on what."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,20 +17,22 @@ from fusednorm.kernels.contracts import (
     Source,
 )
 from fusednorm.kernels.launches import without_values
-from fusednorm.kernels.layout import ChannelView
+from fusednorm.kernels.layout import ChannelView, plain_rows
 from fusednorm.kernels.slopes import spread_factor
-from fusednorm.kernels.triton import configs, plans
+from fusednorm.kernels.triton import configs, plans, row_plans
 from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.channel_plans import ChannelPlanner, planner_for
 from fusednorm.kernels.triton.channels import normalize_kernel, rebuild_kernel
 from fusednorm.kernels.triton.checksums import no_parts
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch
+from fusednorm.kernels.triton.launch import BoundKernel, Build, Launcher, TritonLaunch
 from fusednorm.kernels.triton.moments import moments_backward_kernel, moments_kernel
 from fusednorm.kernels.triton.plans import Tiling
+from fusednorm.kernels.triton.row_moments import row_moments_backward_kernel, row_moments_kernel
 from fusednorm.kernels.triton.states import merge_kernel
 from fusednorm.kernels.triton.sweeps import bind_sweep, norm_arguments, report_arguments
 
 _moments, _moments_backward = Launcher(moments_kernel), Launcher(moments_backward_kernel)
+_row_moments, _row_moments_backward = Launcher(row_moments_kernel), Launcher(row_moments_backward_kernel)
 _merge, _normalize, _rebuild = Launcher(merge_kernel), Launcher(normalize_kernel), Launcher(rebuild_kernel)
 
 
@@ -55,6 +58,20 @@ def _streamed_moments(
     return _StreamedMoments(measure, merge, parts * STATE_PLANES * view.slots)
 
 
+def _suits_the_row_tile(view: ChannelView) -> bool:
+    return view.outer == view.pool == 1 and configs.SHORT_COLUMN < view.inner <= configs.WIDEST_HELD
+
+
+def _bind_on_rows(launcher: Launcher, view: ChannelView, examples: Sequence[Any], **arguments: Any) -> BoundKernel:
+    def build_for(tiling: Tiling) -> Build:
+        return launcher.build(tiling.warps, examples, **tiling.constants, **arguments)
+
+    x, rows = examples[0], plain_rows(view.slots, view.inner)
+    key = configs.Key("row_moments", precision=configs.precision_of(x.dtype), size=configs.row_class(rows.width))
+    tiling, build = row_plans.fitted(rows, card_of(x).config(key), row_plans.moments_tiling, build_for)
+    return build.bind(tiling.columns, rows=rows.rows, width=rows.width, **arguments)
+
+
 class MergeLaunch(TritonLaunch):
     def __init__(self, report: Report, tensors: MomentTensors) -> None:
         super().__init__(tensors.x)
@@ -78,6 +95,8 @@ class MomentsLaunch(TritonLaunch):
 
     def _schedule(self, view: ChannelView) -> BoundKernel | _StreamedMoments:
         (x, _, mean, spread, stats), arguments = self.examples, report_arguments(self.report)
+        if _suits_the_row_tile(view):
+            return _bind_on_rows(_row_moments, view, (x, mean, spread, stats), **arguments)
         planner = planner_for(view, x.dtype, card_of(x))
         tiling = planner.moments()
         if stats is not None and (view.pool > 1 or not planner.is_swept_whole(tiling)):
@@ -92,6 +111,8 @@ class MomentsLaunch(TritonLaunch):
         if isinstance(schedule, _StreamedMoments):
             schedule.measure(x, None, None, None, states := self.scratch(schedule.states))
             schedule.merge(states, batches, mean, spread, stats)
+        elif _suits_the_row_tile(view):
+            schedule(x, mean, spread, stats)
         else:
             schedule(x, mean, spread, stats, None)
 
@@ -105,6 +126,8 @@ class MomentsBackwardLaunch(TritonLaunch):
         report, examples, count = self.report, self.examples, view.outer * view.inner
         arguments = report_arguments(report)
         arguments |= {"spread_factor": spread_factor(count - report.correction, report.root), "mean_factor": 1 / count}
+        if _suits_the_row_tile(view):
+            return _bind_on_rows(_row_moments_backward, view, examples, **arguments)
         planner, splits = planner_for(view, examples.x.dtype, card_of(examples.x)), examples.stats is not None
         return bind_sweep(_moments_backward, planner, planner.moments(), examples, splits, **arguments)[0]
 

@@ -97,6 +97,18 @@ def moments_kernel(
         store_state(states + part * STATE_PLANES * slots + slot, slots, leads, state)
 
 
+@triton.jit
+def slope_of_spread(
+    dspread: tl.tensor, spread_factor: tl.tensor, m2: tl.tensor, scale: tl.tensor, ROOT: tl.constexpr
+) -> tl.tensor:
+    """What multiplies x - mean in the gradient."""
+    factor = tl.full((), spread_factor, dspread.dtype)
+    slope = dspread * factor
+    if ROOT:  # as in torch, a deviation of 0 has a slope of 0, unless it has no degrees of freedom
+        slope = tl.where(m2 == 0, 0.0 * factor, slope * inverse_std(m2, 1.0, 0.0) * scale)
+    return slope
+
+
 @kernel
 def moments_backward_kernel(
     x: tl.tensor, stats: tl.tensor, dspread: tl.tensor, dmean: tl.tensor, dx: tl.tensor,
@@ -112,14 +124,12 @@ def moments_backward_kernel(
     )
     constant = load_or_zero(dmean, slot, live, ACC) * tl.full((), mean_factor, ACC)
     if dspread is not None:
-        factor = tl.full((), spread_factor, ACC)
-        slope = load(dspread + slot, live, ACC) * factor
+        slope = load(dspread + slot, live, ACC)
         if stats is None:
             _, hi, lo, m2, scale = measure(x, walk, eps, ACC, BLOCK_R, INTERLEAVED, PLANES, True)
         else:
             _, hi, lo, m2, scale = load_state(stats + slot, tl.cast(samples, tl.int64) * channels, live)
-        if ROOT:  # as in torch, a deviation of 0 has a slope of 0, unless it has no degrees of freedom
-            slope = tl.where(m2 == 0, 0.0 * factor, slope * inverse_std(m2, 1.0, 0.0) * scale)
+        slope = slope_of_spread(slope, spread_factor, m2, scale, ROOT)
     steps = tl.cdiv(count, BLOCK_R)
     for step in range(steps):
         offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
