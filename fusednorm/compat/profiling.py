@@ -14,10 +14,6 @@ ALLOCATION_MARK = "fusednorm::mark"
 profiler_range = private("torch._C._profiler._RecordFunctionFast", profiler.record_function)
 
 
-def is_profiling() -> bool:
-    return getattr(profiler, "_is_profiler_enabled", False)
-
-
 @contextmanager
 def allocation_log() -> Iterator[list[int | None]]:
     """Afterwards it holds the bytes of each CPU allocation, negative for a release, and None at each mark."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -95,10 +94,6 @@ def empty_strided(device: torch.device) -> Callable[[tuple[int, ...], tuple[int,
     if torch.are_deterministic_algorithms_enabled() or (direct := _EMPTY_STRIDED.get(device.type)) is None:
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
     return direct
-
-
-def allocator_like(example: Tensor) -> Callable[[], Tensor]:
-    return partial(empty_strided(example.device), tuple(example.shape), example.stride(), example.dtype)
 
 
 def uses_cudnn(x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, eps: float) -> bool:
