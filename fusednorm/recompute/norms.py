@@ -11,6 +11,8 @@ from fusednorm.recompute.recipes import Norm, Source
 
 # As shares of the result's bytes: parameters that are not worth a copy, and those whose copy may stay unused.
 LARGE_PARAMETERS, SMALL_PARAMETERS = 1 / 2, 1 / 128
+# An allocator rounds up to this, so a smaller copy cannot raise a peak by more than any other small tensor does.
+ONE_BLOCK = 512
 
 
 class NormRecord:
@@ -27,7 +29,7 @@ class NormRecord:
         self.has_small_parameters = nbytes <= SMALL_PARAMETERS * y.nbytes
         if y.is_cuda and any(parameter is not None and parameter.data_ptr() % 16 for parameter in (weight, bias)):
             return  # an aligned copy would get another build of the kernel, which may order its sums otherwise
-        if nbytes < LARGE_PARAMETERS * y.nbytes:
+        if nbytes < LARGE_PARAMETERS * y.nbytes or nbytes < min(y.nbytes, ONE_BLOCK):
             self.parameters = [None if parameter is None else parameter.clone() for parameter in (weight, bias)]
 
     def end_of_visit(self) -> None:

@@ -63,8 +63,8 @@ class Value:
     """
 
     __slots__ = (
-        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "has_norm", "parts", "pieces", "readers",
-        "recipe", "shape", "storage", "strides", "tensor", "unread", "version",
+        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "earlier_checksum", "has_norm", "parts",
+        "pieces", "readers", "recipe", "shape", "storage", "strides", "tensor", "unread", "version",
     )  # fmt: skip
 
     def __init__(self, original: Tensor, context: Context) -> None:
@@ -74,6 +74,7 @@ class Value:
         self.version, self.context = compat.version_of(original), context
         self.recipe: Recipe | None = None
         self.checksum: Checksum | None = None
+        self.earlier_checksum: Checksum | None = None  # from while the program still held it
         self.depth, self.has_norm = 0, False
         self.pieces: tuple[object, ...] = ()  # of a concatenation that a later one may hold
         self.parts: tuple[weakref.ref[Value], ...] = ()  # the earlier concatenations that it holds
@@ -95,29 +96,29 @@ class Value:
         tensor, storage, context = self.tensor, self.storage, self.context
         if tensor is None or storage is None or storage.nbytes() != tensor.nbytes or not self.is_intact():
             return
-        if is_late and not self._recipe_still_gives(tensor):
+        if is_late and self.earlier_checksum is None:
             return
         if context.stream is not None:
             tensor.record_stream(context.stream)  # it may have been allocated on another one
         if context.stream is None or is_current(context):
-            parts = checksum(context.backend, tensor)
+            found = checksum_from(checksum(context.backend, tensor))
         else:
             with entered(context):
-                parts = checksum(context.backend, tensor)
-        self.checksum, self.tensor, self.storage = checksum_from(parts), None, None
+                found = checksum_from(checksum(context.backend, tensor))
+        if self.earlier_checksum is not None and found != self.earlier_checksum:
+            return
+        self.checksum, self.tensor, self.storage = found, None, None
         for clamp in self.clamps:
             clamp.read_from(self)
         self.clamps = ()
 
-    def _recipe_still_gives(self, original: Tensor) -> bool:
-        """False where finding out would make the host wait for a GPU, or would rebuild other values early."""
-        if self.recipe is None or self.depth or self.context.stream is not None:
-            return False
-        try:
-            with entered(self.context):
-                return torch.equal(carry_out(self.recipe)[0].to(self.dtype), original)
-        except RuntimeError:  # a source was changed or freed
-            return False
+    def note_that_it_is_held(self) -> None:
+        """A later write then shows, and the original is kept. To compare on a GPU, the host would have to wait."""
+        tensor, storage = self.tensor, self.storage
+        if self.earlier_checksum is not None or self.context.stream is not None or tensor is None or storage is None:
+            return
+        if storage.nbytes() == tensor.nbytes:
+            self.earlier_checksum = checksum_from(checksum(self.context.backend, tensor))
 
     def get(self) -> Tensor:
         if self.storage is not None and self.tensor is not None:
@@ -250,6 +251,8 @@ class Unreleased:
                 ):
                     value.release(is_late)
                 else:
+                    if not is_late:
+                        value.note_that_it_is_held()
                     queue.append(reference)
 
 

@@ -168,7 +168,7 @@ def test_a_model_holds_less_and_updates_its_statistics_once(cpu, prepare):
 
 
 @pytest.mark.parametrize(
-    ("rows", "is_freed_early", "rebuilds"), [(8, False, 1), (8, True, 1), (4, True, 0), (512, True, 1)]
+    ("rows", "is_freed_early", "rebuilds"), [(8, False, 1), (8, True, 1), (4, True, 1), (2, True, 0), (512, True, 1)]
 )
 @pytest.mark.parametrize("operand", ["gain", "its data", "the input"])
 def test_parameters_may_be_freed_as_fsdp_does(cpu, rows, is_freed_early, rebuilds, operand):
