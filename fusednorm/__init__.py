@@ -3,7 +3,6 @@
 from fusednorm import functional
 from fusednorm.adapters import register_adapter
 from fusednorm.comparison.run import compare
-from fusednorm.conversion import synchronising  # noqa: F401 (it completes SyncBatchNorm)
 from fusednorm.conversion.explanation import explain
 from fusednorm.conversion.swapping import convert, revert
 from fusednorm.fusions import AddNorm, NormActivation

@@ -16,13 +16,12 @@ from torch.nn.modules import batchnorm
 
 from fusednorm import compat, modules
 from fusednorm.adapter_check import Adapter, AdapterCheck
-from fusednorm.graph import for_compilers  # noqa: F401 (it enters its rewrite in `ops.traced`)
 from fusednorm.graph.forward import TracedForward
-from fusednorm.graph.swap import Synchronising
+from fusednorm.norms import ask_for_fusion
 from fusednorm.ops import distributed
-from fusednorm.ops import traced as traced_norm
 from fusednorm.passing import Passing
 from fusednorm.recompute.dropping import Recomputing
+from fusednorm.sync_mode import Synchronising
 
 _registered: dict[int, tuple[type, Adapter]] = {}  # by the class's id
 # Both are by the ids of the original and its adapter, which the subclass keeps alive.
@@ -154,7 +153,7 @@ class ConvertedForward:
             return self.traced(module, args, kwargs)
         if ranks is not None:
             return _synchronised(self.original.forward, module, ranks, *args, **kwargs)
-        traced_norm.ask_for_fusion()
+        ask_for_fusion()
         return self.original.forward(module, *args, **kwargs)
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ActivationName, RowOperands
+from fusednorm.kernels.contracts import ActivationName, ChannelOperands, RowOperands
+from fusednorm.norms import normalize
 from fusednorm.ops import checks
 from fusednorm.ops.calls import ChannelNormCall, RowNormCall
-from fusednorm.ops.channel_norm import channel_norm
-from fusednorm.ops.row_norm import modulated, moved_last, row_norm
+from fusednorm.ops.row_norm import modulated, moved_last
 
 __all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
@@ -24,7 +24,7 @@ def _row_norm(
     dim: int | None, scale: Tensor | None, shift: Tensor | None,
 ) -> Tensor:  # fmt: skip
     if dim is None and scale is None and shift is None:
-        return row_norm(call, x, None, weight, bias, gate)
+        return normalize(call, RowOperands(x, None, weight, bias, gate))
     op, operands = call.op, RowOperands(x, None, weight, bias, gate)
     checks.tensors(op, **operands._asdict(), scale=scale, shift=shift)
     if dim is not None:
@@ -42,7 +42,7 @@ def _row_norm(
             if tensor is not None:
                 checks.parameter_shape(op, name, x, tensor.shape, rank, broadcasts=name in ("scale", "shift"))
         call, operands = modulated(call, operands, scale, 1.0, shift)
-    y = row_norm(call, *operands)
+    y = normalize(call, operands)
     return y if dim is None else y.movedim(-1, dim)
 
 
@@ -136,7 +136,7 @@ def add_layer_norm(
     """
     checks.is_tensor("add_layer_norm", "residual", residual)
     call = RowNormCall("add_layer_norm", _hashable(normalized_shape), eps, out_dtype)
-    return row_norm(call, input, residual, weight, bias, None)
+    return normalize(call, RowOperands(input, residual, weight, bias, None))
 
 
 @compat.fx_leaf
@@ -162,7 +162,7 @@ def add_rms_norm(
     """
     checks.is_tensor("add_rms_norm", "residual", residual)
     call = RowNormCall("add_rms_norm", _hashable(normalized_shape), eps, out_dtype, weight_offset)
-    return row_norm(call, input, residual, weight, None, None)
+    return normalize(call, RowOperands(input, residual, weight, None, None))
 
 
 @compat.fx_leaf
@@ -195,7 +195,7 @@ def batch_norm(
                 [3.0000]])
     """
     call = ChannelNormCall("batch_norm", eps, training, momentum, 0, activation, negative_slope)
-    return channel_norm(call, input, residual, weight, bias, running_mean, running_var)
+    return normalize(call, ChannelOperands(input, residual, weight, bias, running_mean, running_var))
 
 
 @compat.fx_leaf
@@ -222,7 +222,7 @@ def group_norm(
     """
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
     call = ChannelNormCall("group_norm", eps, groups=num_groups, activation=activation, negative_slope=negative_slope)
-    return channel_norm(call, input, None, weight, bias)
+    return normalize(call, ChannelOperands(input, None, weight, bias))
 
 
 @compat.fx_leaf
@@ -252,7 +252,7 @@ def instance_norm(
         tensor([[[-0.5000,  1.0000]]])
     """
     call = ChannelNormCall("instance_norm", eps, use_input_stats, momentum, 0, activation, negative_slope)
-    return channel_norm(call, input, None, weight, bias, running_mean, running_var)
+    return normalize(call, ChannelOperands(input, None, weight, bias, running_mean, running_var))
 
 
 for _function in layer_norm, rms_norm, batch_norm, group_norm, instance_norm:

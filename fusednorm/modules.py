@@ -1,12 +1,11 @@
 """Subclasses of torch.nn's norms with the same parameters, buffers and state_dict.
 
 They need no attribute that torch's lack, so `convert` can give their class to an existing module.
-TorchScript skips each branch under `not is_scripting()`, so a scripted model needs no fusednorm.
+TorchScript compiles only the branches for `is_scripting()`, so a scripted model needs no fusednorm.
 """
 
 import inspect
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +14,11 @@ from torch.nn import functional as F
 from torch.nn.modules import batchnorm, instancenorm, normalization
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands, RowOperands
+from fusednorm.norms import normalize
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.activations import activate
 from fusednorm.ops.calls import ChannelNormCall, RowNormCall
-from fusednorm.ops.channel_norm import channel_norm
-from fusednorm.ops.row_norm import row_norm
 from fusednorm.passing import Passing
 from fusednorm.recompute.dropping import Recomputing
 
@@ -36,24 +34,12 @@ def operator_of(kind: type) -> str:
     return kind.__name__.removeprefix("Sync").partition("Norm")[0].lower() + "_norm"
 
 
-def _row_norm(
-    module: nn.Module, call: RowNormCall, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
-) -> Any:
+def _normalize(module: nn.Module, norm: RowNormCall | ChannelNormCall, operands: RowOperands | ChannelOperands) -> Any:
     # A compiler's graph finds the mark by itself.
     if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
-        return row_norm(call, x, residual, weight, bias, None)
+        return normalize(norm, operands)
     with Recomputing(module.__dict__[compat.RECOMPUTES]):
-        return row_norm(call, x, residual, weight, bias, None)
-
-
-def _channel_norm(
-    module: nn.Module, call: ChannelNormCall, x: Tensor, residual: Tensor | None, weight: Tensor | None,
-    bias: Tensor | None, *buffers: Tensor | None,
-) -> Tensor:  # fmt: skip
-    if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
-        return channel_norm(call, x, residual, weight, bias, *buffers)
-    with Recomputing(module.__dict__[compat.RECOMPUTES]):
-        return channel_norm(call, x, residual, weight, bias, *buffers)
+        return normalize(norm, operands)
 
 
 class Fused(nn.Module, metaclass=Passing):
@@ -88,11 +74,13 @@ class Fused(nn.Module, metaclass=Passing):
         is_function_stock = getattr(F, name) is function and getattr(torch, name) is operator
         return self._torch_class.forward is not forward or not is_function_stock
 
-    def _by_torch(self: Any, input: Any) -> Any:
-        if compat.is_fx_leaf(self, input):
-            return compat.fx_call(self, input)
-        if self._needs_torchs_forward(None) and not self._has_options():  # which torch's forward would ignore
-            return self._torch_class.forward(self, input)
+    def _run(self: Any, input: Any) -> Any:
+        """The forward, but for TorchScript. `_fused` is each class's call of the kernels."""
+        if self._needs_torchs_forward(input):
+            if compat.is_fx_leaf(self, input):
+                return compat.fx_call(self, input)
+            if self._needs_torchs_forward(None) and not self._has_options():  # which torch's forward would ignore
+                return self._torch_class.forward(self, input)
         return self._fused(input, NO_ACTIVATION)
 
 
@@ -146,15 +134,16 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
         self.out_dtype = out_dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
+        return self._scripted(input) if torch.jit.is_scripting() else self._run(input)
+
+    def _scripted(self, input: Tensor) -> Tensor:
         y = F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
         op = "layer_norm" if residual is None else "add_layer_norm"
         call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, 0.0, *activation)
-        return _row_norm(self, call, x, residual, self.weight, self.bias)
+        return _normalize(self, call, RowOperands(x, residual, self.weight, self.bias))
 
 
 class RMSNorm(_RowNorm, normalization.RMSNorm):
@@ -190,8 +179,9 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
             nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
+        return self._scripted(input) if torch.jit.is_scripting() else self._run(input)
+
+    def _scripted(self, input: Tensor) -> Tensor:
         weight = self.weight
         if weight is not None:  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
             if self.weight_offset != 0.0:
@@ -202,7 +192,7 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
     def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
         op = "rms_norm" if residual is None else "add_rms_norm"
         call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, self.weight_offset, *activation)
-        return _row_norm(self, call, x, residual, self.weight, None)
+        return _normalize(self, call, RowOperands(x, residual, self.weight, None))
 
 
 class LayerNormWithOptions(LayerNorm):
@@ -231,18 +221,16 @@ class GroupNorm(Fused, normalization.GroupNorm):
     # Set by `convert`. On CUDA torch's result is contiguous, and the code after it may call `.view`.
     _contiguous_on_cuda = False
 
-    _torch_forward = compat.renamed(normalization.GroupNorm.forward, "_torch_forward")
+    _scripted = compat.renamed(normalization.GroupNorm.forward, "_scripted")
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
-        return self._torch_forward(input)
+        return self._scripted(input) if torch.jit.is_scripting() else self._run(input)
 
     def _fused(self, x: Tensor, activation: Activation) -> Tensor:
         call = ChannelNormCall(
             "group_norm", self.eps, True, 0.0, self.num_groups, *activation, None, self._contiguous_on_cuda
         )
-        return _channel_norm(self, call, x, None, self.weight, self.bias)
+        return _normalize(self, call, ChannelOperands(x, None, self.weight, self.bias))
 
 
 class FusedInstanceNorm(Fused, compat.InstanceNormBase):
@@ -254,13 +242,10 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
     )
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
-            if self._needs_torchs_forward(input):
-                return self._by_torch(input)
-        return self._torch_forward(input)
+        return self._torch_forward(input) if torch.jit.is_scripting() else self._run(input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
             if not self._needs_torchs_forward(None):
                 return self._normalized(input, NO_ACTIVATION)
         return self._torch_norm(input)
@@ -268,11 +253,14 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
     def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
         from_input = self.training or not self.track_running_stats
         call = ChannelNormCall("instance_norm", self.eps, from_input, self.momentum or 0.0, 0, *activation)
-        return _channel_norm(self, call, x, None, self.weight, self.bias, self.running_mean, self.running_var)
+        return _normalize(
+            self, call, ChannelOperands(x, None, self.weight, self.bias, self.running_mean, self.running_var)
+        )
 
     def _fused(self, x: Tensor, activation: Activation) -> Tensor:
-        is_usual = x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features
-        return self._normalized(x, activation) if is_usual else activate(self._torch_forward(x), activation)
+        if activation.name is not None and x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features:
+            return self._normalized(x, activation)
+        return activate(self._torch_forward(x), activation)
 
 
 class InstanceNorm1d(FusedInstanceNorm, instancenorm.InstanceNorm1d):
@@ -321,18 +309,16 @@ def run_batch_norm(
         momentum = 0.0
     training = training or (mean is None and var is None)
     call = ChannelNormCall("batch_norm", module.eps, training, momentum, 0, *activation, ranks)
-    return _channel_norm(module, call, x, residual, module.weight, module.bias, mean, var, counter)
+    return _normalize(module, call, ChannelOperands(x, residual, module.weight, module.bias, mean, var, counter))
 
 
 class FusedBatchNorm(Fused, compat.BatchNormBase):
     """What the BatchNorm modules share."""
 
-    _torch_forward = compat.renamed(compat.BatchNormBase.forward, "_torch_forward")
+    _scripted = compat.renamed(compat.BatchNormBase.forward, "_scripted")
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return self._by_torch(input) if self._needs_torchs_forward(input) else self._fused(input, NO_ACTIVATION)
-        return self._torch_forward(input)
+        return self._scripted(input) if torch.jit.is_scripting() else self._run(input)
 
     def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Tensor:
         self._check_input_dim(x)
@@ -378,8 +364,6 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         >>> model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(torch.nn.Sequential(torch.nn.BatchNorm2d(3)))
     """
 
-    if TYPE_CHECKING:  # `conversion/` sets it, since that needs these classes itself
-        _synchronise: ClassVar[Callable[[nn.Module, Any], nn.Module]]
     _local_forward = compat.renamed(compat.BatchNormBase.forward, "_local_forward")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -421,7 +405,7 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
             raise RuntimeError("TorchScript cannot synchronise a SyncBatchNorm: call eval() before torch.jit.script")
         return self
 
-    def _torch_forward(self, input: Tensor) -> Tensor:
+    def _scripted(self, input: Tensor) -> Tensor:
         if self.training:
             raise RuntimeError("a scripted SyncBatchNorm cannot synchronise, so it cannot train")
         return self._local_forward(input)
@@ -438,7 +422,9 @@ class SyncBatchNorm(FusedBatchNorm, batchnorm.SyncBatchNorm):
         A subclass that only adds child modules, such as timm's BatchNormAct2d, is converted and synchronised in place.
         Any other with its own `forward` raises, before anything is changed: replacing it would drop what it adds.
         """
-        return cls._synchronise(module, process_group)
+        from fusednorm.conversion.synchronising import synchronise  # which needs these classes itself
+
+        return synchronise(module, process_group)
 
 
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:

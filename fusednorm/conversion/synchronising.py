@@ -47,6 +47,3 @@ def synchronise(module: nn.Module, process_group: Any) -> nn.Module:
         if path and norm in replacements:
             module.set_submodule(path, replacements[norm])
     return replacements.get(module, module)
-
-
-SyncBatchNorm._synchronise = staticmethod(synchronise)

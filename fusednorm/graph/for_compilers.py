@@ -13,7 +13,7 @@ from fusednorm.graph.from_fx import Reading, fake_of
 from fusednorm.graph.grow import find_norms
 from fusednorm.graph.match import Match
 from fusednorm.graph.splice import splice
-from fusednorm.ops import dispatch, traced
+from fusednorm.ops import dispatch
 from fusednorm.ops.traced import fused_norm
 
 
@@ -53,6 +53,3 @@ def fuse_converted(module: fx.GraphModule) -> None:
         elif compat.is_checkpoint(node.target):
             fuse_converted(module.get_submodule(node.args[0].target))  # type: ignore[arg-type]
     module.recompile()
-
-
-traced.REWRITES.append(fuse_converted)

@@ -24,7 +24,6 @@ from fusednorm.ops import (
     reference,
     small_planes,
     synchronised,
-    traced,
 )
 from fusednorm.ops.activations import activate
 from fusednorm.ops.calls import ChannelNormCall
@@ -126,14 +125,14 @@ def _counting(
 def _of_a_copy(call: ChannelNormCall, order: layouts.Order, x: Tensor, *others: Any) -> Tensor:
     """One copy in the result's layout serves both passes."""
     copy = x.new_empty_strided(x.shape, strides_in_order(x.shape, order)).copy_(x) if order else x.clone()
-    return channel_norm(call._replace(order=order), copy, *others)
+    return channel_norm(call._replace(order=order), ChannelOperands(copy, *others))
 
 
 def _with_flat_parameters(
     call: ChannelNormCall, x: Tensor, residual: Any, weight: Any, bias: Any, *buffers: Any
 ) -> Any:
     weight, bias = (parameter.flatten() if _is_misshapen(parameter, x) else parameter for parameter in (weight, bias))
-    return channel_norm(call, x, residual, weight, bias, *buffers)
+    return channel_norm(call, ChannelOperands(x, residual, weight, bias, *buffers))
 
 
 def _is_misshapen(parameter: Tensor | None, x: Tensor) -> bool:
@@ -195,19 +194,8 @@ def _key(call: ChannelNormCall, x: Tensor, residual: Tensor | None, *others: Any
 
 
 _plans = Plans(_plan, _key, ChannelOperands, is_a_norm=True)
-_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-def channel_norm(
-    call: ChannelNormCall, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    running_mean: Tensor | None = None, running_var: Tensor | None = None, batches: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+def channel_norm(call: ChannelNormCall, operands: ChannelOperands) -> Tensor:
     """Returns y, and updates the buffers."""
-    if _is_dynamo_compiling():
-        operands = ChannelOperands(x, residual, weight, bias, running_mean, running_var, batches)
-        return traced.under_dynamo(_plan, call, operands)
-    plan = _plans.find(call, x, residual, weight, bias, running_mean, running_var, batches)
-    return plan(x, residual, weight, bias, running_mean, running_var, batches)
-
-
-traced.FUNCTIONS[ChannelNormCall] = channel_norm
+    return _plans.find(call, *operands)(*operands)

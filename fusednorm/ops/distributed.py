@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.kernels.contracts import RowOperands
+from fusednorm.ops.calls import RowNormCall
 
 
 def ranks_to_sync(group: Any) -> str | None:
@@ -63,13 +64,12 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def on_local_rows(
-    norm: Callable[..., Any], rank: int, x: Any, residual: Any, weight: Any, bias: Any, gate: None
-) -> Any:
-    """Runs a row norm over the last `rank` dimensions. Shards of the others stay where they are."""
+def on_local_rows(run: Callable[[RowNormCall, RowOperands], Any], norm: RowNormCall, operands: Any) -> Any:
+    """Runs a row norm on DTensors. Shards of the dimensions that it does not normalise stay where they are."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    mesh = x.device_mesh
+    x, residual, weight, bias, _ = operands
+    mesh, rank = x.device_mesh, len(norm.normalized_shape)
     keeps = [hasattr(placement, "dim") and placement.dim % x.dim() < x.dim() - rank for placement in x.placements]
     placements = [placement if keep else Replicate() for placement, keep in zip(x.placements, keeps, strict=True)]
     # A rank sees only its own rows, so its parameter gradients are partial sums.
@@ -94,4 +94,4 @@ def on_local_rows(
     def spread(shard: Tensor) -> Tensor:
         return DTensor.from_local(shard, mesh, placements, shape=x.shape, stride=stride)
 
-    return spread(norm(*shards)) if residual is None else tuple(map(spread, norm(*shards)))
+    return spread(run(norm, shards)) if residual is None else tuple(map(spread, run(norm, shards)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusednorm import compat
 from fusednorm.kernels.contracts import Activation, RowOperands
 from fusednorm.kernels.layout import accumulator, in_order, memory_order, strides_in_order
-from fusednorm.ops import checks, dispatch, distributed, inlined, layouts, native, reference, row_autograd, rows, traced
+from fusednorm.ops import checks, dispatch, distributed, inlined, layouts, native, reference, row_autograd, rows
 from fusednorm.ops.calls import RowNormCall
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.plans import Plan, Plans, layout_key, wants_grad
@@ -50,13 +50,17 @@ def _by_torch(call: RowNormCall, activation: Activation, x: Tensor, residual: Te
     return y if residual is None else (y, total)
 
 
-def _can_run_on_shards(call: RowNormCall, operands: RowOperands) -> bool:
+def can_run_on_shards(call: RowNormCall, operands: RowOperands) -> bool:
     """Any other mix of DTensors and plain ones is for torch to accept or refuse."""
     shares_parameters = all(
         p is None or p.dim() == len(call.normalized_shape) for p in (operands.weight, operands.bias)
     )
     are_sharded = all(tensor is None or distributed.is_dtensor(tensor) for tensor in operands)
     return are_sharded and shares_parameters and operands.gate is None and not call.order
+
+
+def _on_shards(call: RowNormCall, *operands: Any) -> Any:
+    return distributed.on_local_rows(row_norm, call, operands)
 
 
 def _parameter_shape(op: str, operands: RowOperands, rank: int, broadcasts: bool) -> tuple[int, ...]:
@@ -84,7 +88,7 @@ def _with_expanded_parameters(call: RowNormCall, *values: Any) -> Any:
         return parameter.to(accumulator(parameter.dtype)).expand(shape)  # its gradient is summed before it is rounded
 
     x, residual, weight, bias, gate = operands
-    return row_norm(call._replace(broadcasts=True), x, residual, expanded(weight), expanded(bias), gate)
+    return row_norm(call._replace(broadcasts=True), RowOperands(x, residual, expanded(weight), expanded(bias), gate))
 
 
 def _kernels_can_write(spec: rows.RowSpec, operands: RowOperands) -> bool:
@@ -98,7 +102,7 @@ def _kernels_can_write(spec: rows.RowSpec, operands: RowOperands) -> bool:
 
 
 def _reordered(call: RowNormCall, order: tuple[int, ...], *operands: Any) -> Tensor:
-    y = row_norm(call._replace(order=tuple(range(len(order)))), *operands)
+    y = row_norm(call._replace(order=tuple(range(len(order)))), RowOperands(*operands))
     return y.new_empty_strided(y.shape, strides_in_order(y.shape, order)).copy_(y)
 
 
@@ -110,7 +114,7 @@ def _adding_first(
     call: RowNormCall, x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     total = x + residual
-    return row_norm(call._replace(exposes_sum=False), total, None, weight, bias, gate), total
+    return row_norm(call._replace(exposes_sum=False), RowOperands(total, None, weight, bias, gate)), total
 
 
 def _in_plain_torch(
@@ -165,8 +169,8 @@ def _plan_once(call: RowNormCall, operands: RowOperands) -> Plan:
     activation, x = checks.activation(call.op, call.activation, call.negative_slope), operands.x
     path, backend, _ = dispatch.route(call.op, operands)
     if path is Path.TORCH:
-        if _can_run_on_shards(call, operands):
-            return partial(distributed.on_local_rows, partial(row_norm, call), len(call.normalized_shape))
+        if can_run_on_shards(call, operands):
+            return partial(_on_shards, call)
         return partial(_by_torch, call, activation)
     spec = _spec(call, operands, activation, backend)
     if path in (Path.INLINED, Path.REFERENCE):
@@ -198,17 +202,8 @@ def _key(
 
 
 _plans = Plans(_plan, _key, RowOperands, is_a_norm=True)
-_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-def row_norm(
-    call: RowNormCall, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    gate: Tensor | None,
-) -> Any:  # fmt: skip
+def row_norm(call: RowNormCall, operands: RowOperands) -> Any:
     """Returns y; with a residual, y and the sum."""
-    if _is_dynamo_compiling():
-        return traced.under_dynamo(_plan, call, RowOperands(x, residual, weight, bias, gate))
-    return _plans.find(call, x, residual, weight, bias, gate)(x, residual, weight, bias, gate)
-
-
-traced.FUNCTIONS[RowNormCall] = row_norm
+    return _plans.find(call, *operands)(*operands)

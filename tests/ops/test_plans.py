@@ -157,7 +157,6 @@ LAYERS = [
     "ops.inlined",
     "ops.native",
     "ops.dispatch",
-    "ops.traced",
     "ops.subclasses",
     "ops.plans",
     "ops.launching",
@@ -174,9 +173,9 @@ LAYERS = [
     "ops.small_planes",
     "ops.channel_norm",
     "ops.row_norm",
+    "ops.traced",
     "ops",
     "moments",
-    "functional",
     "recompute.nodes",
     "recompute.recipes",
     "recompute.contexts",
@@ -194,7 +193,6 @@ LAYERS = [
     "graph.match",
     "graph.grow",
     "graph.calls",
-    "graph.swap",
     "graph.effects",
     "graph.from_fx",
     "graph.splice",
@@ -203,6 +201,9 @@ LAYERS = [
     "graph.forward",
     "graph.for_compilers",
     "graph",
+    "norms",
+    "functional",
+    "sync_mode",
     "progress",
     "measuring",
     "passing",
@@ -231,6 +232,10 @@ LAYERS = [
 ]
 
 
+# torch makes `convert_sync_batchnorm` a method of the class to which it converts.
+LATE_IMPORT = "fusednorm.modules", "fusednorm.conversion.synchronising"
+
+
 def layer_of(module):
     parts = module.split(".")[1:]
     return next(LAYERS.index(name) for n in range(len(parts), -1, -1) if (name := ".".join(parts[:n])) in LAYERS)
@@ -254,11 +259,12 @@ def test_imports_run_downwards():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("fusednorm"):
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
                     imported = name if name in modules else node.module
-                    assert layer_of(imported) <= layer_of(module), f"{module} imports {imported}"
+                    if (module, imported) != LATE_IMPORT:
+                        assert layer_of(imported) <= layer_of(module), f"{module} imports {imported}"
 
 
 @pytest.mark.parametrize("kind", ["LayerNorm", "BatchNorm1d", "InstanceNorm1d"])
-def test_a_warm_call_has_no_closure_on_its_stack_and_names_the_weight(cpu, monkeypatch, kind):
+def test_a_warm_call_has_no_closure_on_its_stack_and_no_planning(cpu, monkeypatch, kind):
     from fusednorm.kernels.cpu.launch import BoundJob
 
     norm, x, stacks = (
@@ -273,8 +279,7 @@ def test_a_warm_call_has_no_closure_on_its_stack_and_names_the_weight(cpu, monke
     package = str(Path(fusednorm.__file__).parent)
     forward, backward = ([s.frame.f_code for s in stack if s.filename.startswith(package)] for stack in stacks)
     assert not any("<locals>" in code.co_qualname or "<lambda>" in code.co_qualname for code in forward + backward)
-    below_the_module = [code for code in forward if "/ops/" in code.co_filename or "/kernels/" in code.co_filename]
-    assert len(below_the_module) >= 5 and all("weight" in code.co_varnames for code in below_the_module)
+    assert 0 < sum("/ops/" in code.co_filename for code in forward) <= 5
 
 
 def test_moments_and_short_groups_of_new_sizes_need_no_new_plan(cpu, routed):

@@ -5,8 +5,9 @@ from typing import Any
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fusednorm.kernels.contracts import ChannelOperands
+from fusednorm.norms import normalize
 from fusednorm.ops.calls import ChannelNormCall
-from fusednorm.ops.channel_norm import channel_norm
 
 
 class Synchronising(TorchFunctionMode):
@@ -19,7 +20,7 @@ class Synchronising(TorchFunctionMode):
         training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
     ) -> Any:  # fmt: skip
         call = ChannelNormCall("batch_norm", eps, training, momentum, ranks=self.ranks if training else None)
-        return channel_norm(call, input, None, weight, bias, running_mean, running_var)
+        return normalize(call, ChannelOperands(input, None, weight, bias, running_mean, running_var))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
