@@ -15,8 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fusednorm import compat
 from fusednorm.graph.assumptions import Assumptions
-from fusednorm.graph.backend import fuse, leaving_modes_on_error
 from fusednorm.graph.bytecode import reach_of
+from fusednorm.graph.fusing import fuse
+from fusednorm.graph.running import eagerly
 from fusednorm.ops import dispatch
 
 MOST_RESTARTS = 16  # each after a change to a class that the forward uses
@@ -48,8 +49,8 @@ class _Fuser:
 
     def backend(self, graph: fx.GraphModule, example_inputs: Any) -> Forward:
         self.assumptions.add_graph(graph)
-        fuse(graph, Counter(), Counter(), takes_variances=True)
-        return leaving_modes_on_error(graph)
+        fuse(graph, takes_variances=True)
+        return eagerly(graph)
 
     def guard_filter(self, guards: Sequence[Any]) -> list[bool]:
         return self.assumptions.add_guards(guards)
