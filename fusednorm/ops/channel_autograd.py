@@ -15,7 +15,7 @@ from fusednorm.ops.channels import ChannelRebuild, ChannelSpec, Wanted
 from fusednorm.ops.custom_ops import CustomOp
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.launching import gradient_dtypes, only_wanted, saved_tensors
-from fusednorm.ops.plans import Plan, Plans, key_of_layout, wants_grad
+from fusednorm.ops.positional_plans import Plan, Plans, key_of_layout, wants_grad
 from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
 from fusednorm.ops.second_order import Backward, differentiable
 

@@ -29,7 +29,7 @@ from fusednorm.ops.activations import activate
 from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.channels import ChannelSpec
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.plans import Plan, Plans, layout_key, wants_grad
+from fusednorm.ops.positional_plans import Plan, Plans, layout_key, wants_grad
 
 
 def _check(call: ChannelNormCall, operands: ChannelOperands) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.plans import Plan, Plans, key_of_layout_and_batch
+from fusednorm.ops.positional_plans import Plan, Plans, key_of_layout_and_batch
 
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",

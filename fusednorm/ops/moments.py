@@ -26,7 +26,7 @@ from fusednorm.ops.calls import MomentsCall
 from fusednorm.ops.custom_ops import CustomOp
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.launching import contiguous, laid_out, launch_scope, refuse, saved_tensors
-from fusednorm.ops.plans import Plan, Plans, key_of_layout_and_batch, wants_grad
+from fusednorm.ops.positional_plans import Plan, Plans, key_of_layout_and_batch, wants_grad
 
 
 class MomentSpec(NamedTuple):

@@ -1,11 +1,12 @@
-"""Remembers a plan for each kind of call. Every tensor that reaches a kernel passes through here.
+"""Finds how a call is to run, and remembers it. Every tensor that reaches a kernel passes through here.
 
-A plan takes the operands by position, and serves any sizes that its key leaves open.
+A plan serves a kind of call, whatever its sizes. From that it prepares a call for exact sizes, which one guard finds.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -13,63 +14,84 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.compat import PLAIN_TENSORS, forward_ad_active
-from fusednorm.kernels.layout import Strides, order_in_memory, picker, strides_in_order
+from fusednorm.kernels.layout import picker
 from fusednorm.ops import checks, subclasses
 from fusednorm.ops.dispatch import requested_backend
 
-# These bound what each cache keeps, so that ever-changing options or layouts do not grow memory.
+# These bound what each cache keeps, so that ever-changing sizes, options or layouts do not grow memory.
 KEYS_KEPT = 512
-VARIANTS_KEPT = 16  # of one key: for other dtypes, parameters, devices and autocast states
-# A guard leaves the sizes of the operands with these names open. The plan itself checks them.
+VARIANTS_KEPT = 16  # of one key: for other dtypes, strides, parameters, devices and autocast states
+# The guard of a plan leaves the sizes of the operands with these names open. Preparing a call checks them.
 _SIZED_BY_THE_INPUT = {"x", "residual", "gate", "stats", "dy", "dtotal", "dspread", "dmean"}
 _SAVED_OPERANDS = ("x", "residual", "weight", "bias", "gate")
 
-Plan = Callable[..., Any]
+Options = TypeVar("Options")
+Operands = TypeVar("Operands", bound=tuple[Any, ...])
 _is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
-_caches: WeakSet["Plans"] = WeakSet()
+_caches: WeakSet[Any] = WeakSet()
+
+
+class Plan:
+    """It takes a record of operands, and returns the call's results."""
+
+    def __call__(self, operands: Any) -> Any:
+        raise NotImplementedError
+
+    def prepare(self, operands: Any) -> "Plan":
+        """Returns a plan that serves only operands of just these sizes and strides, and has less left to do."""
+        return self
+
+
+@dataclass
+class Detour(Plan, Generic[Options, Operands]):
+    """A way that does not lead straight to the kernels: torch's operators, or a step in torch and then another call."""
+
+    function: Callable[[Options, Operands], Any]
+    options: Options
+
+    def __call__(self, operands: Operands) -> Any:
+        return self.function(self.options, operands)
+
+
+class _Variant(NamedTuple):
+    present: Callable[[Sequence[Any]], Sequence[Tensor]]  # picks the operands that are not None
+    fits: Callable[..., bool]  # the native guard
+    extents: list[tuple[int, int]]  # in bytes, each operand's element and its reach from the first to the last
+    plan: Plan
 
 
 def forget_plans() -> None:
     for plans in list(_caches):
-        plans.table.cache_clear()
-
-
-def can_be_kept(tensors: Sequence[Tensor], call: Sequence[object]) -> bool:
-    if compat.dispatch_modes() or compat.transforms_active() or compat.is_jit_tracing():
-        return False
-    if torch.compiler.is_compiling() or any(isinstance(option, Tensor) for option in call):
-        return False
-    return all(isinstance(tensor, Tensor) and compat.with_memory(tensor) is tensor for tensor in tensors)
+        plans.forget()
 
 
 def wants_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-@lru_cache(KEYS_KEPT)
-def _layout_key(shape: tuple[int, ...], strides: Strides) -> Hashable:
-    order = order_in_memory(shape, strides)
-    if strides != strides_in_order(shape, order):
-        return "exact", shape, strides
-    classes = [min(size, 2) for size in shape]
-    if order[:1] == (0,) and shape[0]:
-        classes[0] = 2
-    return order, tuple(classes)
+def any_sizes(options: object, operands: object) -> None:
+    """The key of plans that take nothing from their operands' sizes."""
 
 
-def _is_a_batch_of_one(shape: tuple[int, ...], strides: Strides) -> bool:
-    return len(shape) > 1 and 1 not in shape[1:] and strides[0] == shape[1] * strides[1]
+def _can_be_kept(options: object, operands: Sequence[Any]) -> bool:
+    if compat.dispatch_modes() or compat.transforms_active() or compat.is_jit_tracing():
+        return False
+    if torch.compiler.is_compiling():
+        return False
+    if isinstance(options, tuple) and any(isinstance(option, Tensor) for option in options):
+        return False
+    return all(t is None or (isinstance(t, Tensor) and compat.with_memory(t) is t) for t in operands)
 
 
-def layout_key(x: Tensor, shape: tuple[int, ...]) -> Hashable:
-    """Returns a key that dense tensors share if their dimensions lie in one order, and are empty or of size 1 alike.
-
-    A batch of one counts as any other.
-    """
-    strides = x.stride()
-    if x.is_contiguous() and 0 not in shape and (1 not in shape or _is_a_batch_of_one(shape, strides)):
-        return len(shape)
-    return _layout_key(shape, strides)
+def _keep(variants: list[_Variant], operands: Any, plan: Plan, leaves_sizes_open: bool = False) -> None:
+    present = picker(operands)
+    tensors = present(operands)
+    any_size = present([name in _SIZED_BY_THE_INPUT for name in operands._fields]) if leaves_sizes_open else ()
+    fits = compat.guard_for(tensors, any_size)
+    if fits(*tensors):  # it fails where one tensor is given twice
+        extents = [(tensor.itemsize, checks.extent(tensor)) for tensor in tensors]
+        # The list is replaced in one step, so threads need no lock.
+        variants[:] = _Variant(present, fits, extents, plan), *variants[: VARIANTS_KEPT - 1]
 
 
 def _has_inference_tensors(operands: Any) -> bool:
@@ -78,73 +100,80 @@ def _has_inference_tensors(operands: Any) -> bool:
     return wants_grad(*tensors.values()) and any(tensors[n].is_inference() for n in _SAVED_OPERANDS if n in tensors)
 
 
-class Plans:
-    """`planner(call, operands)` makes a plan from a `record` of operands. It may look only at what the key holds.
+class Plans(Generic[Options, Operands]):
+    """`planner(options, operands)` makes a plan. It may look only at what finds that plan again.
 
-    That is the call, the modes, what a native guard compares, and `key_of(call, *operands)`. The last stands for the
-    sizes and the layouts of the operands that are sized by the input.
+    That is the options, the modes, what a native guard compares, and `key_of(options, operands)`, which stands for the
+    operands that are sized by the input. With no `key_of`, each plan is for exact sizes.
     """
 
     def __init__(
-        self, planner: Callable[[Any, Any], Plan], key_of: Callable[..., Hashable], record: Any, is_a_norm: bool = False
+        self,
+        planner: Callable[[Options, Operands], Plan],
+        key_of: Callable[[Options, Operands], Hashable] | None = None,
+        is_a_norm: bool = False,
     ) -> None:
-        self.planner, self.key_of, self.record, self.is_a_norm = planner, key_of, record, is_a_norm
-        # A key's list of plans is only ever replaced in one step, so threads need no lock.
-        self.table = lru_cache(KEYS_KEPT)(lambda *key: [])
+        self.planner, self.key_of, self.is_a_norm = planner, key_of, is_a_norm
+        self.prepared: Any = lru_cache(KEYS_KEPT)(lambda *key: [])
+        self.by_kind: Any = lru_cache(KEYS_KEPT)(lambda *key: [])
         _caches.add(self)
 
-    def find(self, call: Any, *operands: Any) -> Plan:
-        """Returns the plan for a call, whose operands it has seen to have their memory."""
-        if _is_dynamo_compiling():  # as it is in backward too, under compiled autograd
-            return self.planner(call, self.record(*operands))
-        if type(operands[0]) not in PLAIN_TENSORS:  # its sizes may be symbols
-            return self._new_plan(call, operands, None)
-        try:
-            key = self.key_of(call, *operands)
-            variants = self.table(call, key, _is_grad_enabled(), forward_ad_active(), *map(type, operands))
-        except (AttributeError, IndexError, TypeError, RuntimeError):  # the planner will name the fault
-            return self._new_plan(call, operands, None)
-        for present, guard, plan in variants:
-            tensors = present(operands)
-            if guard(*tensors):
-                for tensor in tensors:
-                    needed = tensor.nbytes if tensor.is_contiguous() else checks.extent(tensor)
-                    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + needed:
-                        checks.memory(self.record(*operands))
-                return plan
-        return self._new_plan(call, operands, variants)
+    def forget(self) -> None:
+        self.prepared.cache_clear()
+        self.by_kind.cache_clear()
 
-    def _new_plan(self, call: Any, values: Sequence[Any], variants: list[Any] | None) -> Plan:
-        operands = self.record(*values)
+    def run(self, options: Options, operands: Operands) -> Any:
+        if _is_dynamo_compiling():  # as it is in backward too, under compiled autograd
+            return self.planner(options, operands)(operands)
+        x = operands[0]
+        if type(x) not in PLAIN_TENSORS:  # its sizes may be symbols
+            return self._new_plan(options, operands).prepare(operands)(operands)
+        modes = requested_backend(), _is_grad_enabled(), forward_ad_active(), *map(type, operands)
+        try:
+            variants = self.prepared(options, x.shape, modes)
+        except (TypeError, RuntimeError):  # the planner will name the fault
+            variants = []
+        for present, fits, extents, plan in variants:
+            tensors = present(operands)
+            if fits(*tensors):
+                for tensor, (itemsize, extent) in zip(tensors, extents):  # noqa: B905 (which would be slower)
+                    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
+                        checks.memory(operands)
+                return plan(operands)
+        return self._prepare(options, operands, modes, variants)(operands)
+
+    def _prepare(self, options: Options, operands: Operands, modes: Hashable, variants: list[_Variant]) -> Plan:
+        """The full path, with every check."""
+        try:
+            kinds = [] if self.key_of is None else self.by_kind(options, self.key_of(options, operands), modes)
+        except (AttributeError, IndexError, TypeError, RuntimeError):
+            kinds = []
+        plan = next((kind.plan for kind in kinds if kind.fits(*kind.present(operands))), None)
+        if plan is not None:
+            checks.memory(operands)
+        else:
+            plan = self._new_plan(options, operands)
+            if not _can_be_kept(options, operands):
+                return plan.prepare(operands)
+            if self.key_of is not None:
+                _keep(kinds, operands, plan, leaves_sizes_open=True)
+        _keep(variants, operands, prepared := plan.prepare(operands))
+        return prepared
+
+    def _new_plan(self, options: Options, operands: Operands) -> Plan:
         if subclasses.are_among(operands) and requested_backend() != "torch":
-            return partial(subclasses.on_plain_tensors, partial(self._run, call))
+            return Detour(self._on_plain_tensors, options)
         checks.memory(operands)
         if self.is_a_norm and _has_inference_tensors(operands):
-            return partial(self._run_on_copies, call)
-        plan, present = self.planner(call, operands), picker(operands)
-        tensors = present(operands)
-        if variants is not None and can_be_kept(tensors, call or ()):
-            guard = compat.guard_for(tensors, present([name in _SIZED_BY_THE_INPUT for name in operands._fields]))
-            if guard(*tensors):  # it fails where one tensor is given twice
-                variants[:] = (present, guard, plan), *variants[: VARIANTS_KEPT - 1]
-        return plan
+            return Detour(self._on_copies, options)
+        return self.planner(options, operands)
 
-    def _run(self, call: Any, *operands: Any) -> Any:
-        return self.find(call, *operands)(*operands)
+    def _on_plain_tensors(self, options: Options, operands: Any) -> Any:
+        return subclasses.on_plain_tensors(lambda *plain: self.run(options, operands._make(plain)), *operands)
 
-    def _run_on_copies(self, call: Any, *operands: Any) -> Any:
-        copies = [
-            tensor.clone() if name in _SAVED_OPERANDS and tensor is not None and tensor.is_inference() else tensor
-            for name, tensor in zip(self.record._fields, operands, strict=True)
-        ]
-        return self._run(call, *copies)
-
-
-def key_of_layout(call: Any, x: Tensor, *others: Any) -> Hashable:
-    """For plans that check all sizes themselves."""
-    return layout_key(x, x.shape)
-
-
-def key_of_layout_and_batch(call: Any, x: Tensor, *others: Any) -> Hashable:
-    """For such plans, if they treat a batch of one apart."""
-    return layout_key(x, x.shape), x.shape[:1] == (1,)
+    def _on_copies(self, options: Options, operands: Any) -> Any:
+        saved = {name: getattr(operands, name, None) for name in _SAVED_OPERANDS}
+        copies = {
+            name: tensor.clone() for name, tensor in saved.items() if tensor is not None and tensor.is_inference()
+        }
+        return self.run(options, operands._replace(**copies))

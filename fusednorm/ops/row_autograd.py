@@ -13,7 +13,7 @@ from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import dispatch, reference, rows
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.launching import gradient_dtypes, only_wanted, saved_tensors
-from fusednorm.ops.plans import Plan, Plans, key_of_layout, wants_grad
+from fusednorm.ops.positional_plans import Plan, Plans, key_of_layout, wants_grad
 from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
 from fusednorm.ops.rows import RowForward, RowSpec, Wanted
 from fusednorm.ops.second_order import Backward, differentiable

@@ -13,7 +13,7 @@ from fusednorm.kernels.layout import accumulator, in_order, memory_order, stride
 from fusednorm.ops import checks, dispatch, distributed, inlined, layouts, native, reference, row_autograd, rows
 from fusednorm.ops.calls import RowNormCall
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.plans import Plan, Plans, layout_key, wants_grad
+from fusednorm.ops.positional_plans import Plan, Plans, layout_key, wants_grad
 
 
 def modulated(

@@ -12,7 +12,7 @@ from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import row_autograd, rows
 from fusednorm.ops.channels import SMALL_PLANE, ChannelSpec
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.plans import Plan
+from fusednorm.ops.positional_plans import Plan
 
 # Repeating the parameters over a plane costs a few more calls, and as much work as a sample.
 FEWEST_SAMPLES, FEWEST_ELEMENTS = 16, 2**17

@@ -27,7 +27,7 @@ from fusednorm.ops.channels import ANY_LAYOUT, ChannelPass, ChannelSpec, Wanted
 from fusednorm.ops.custom_ops import CustomOp
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.launching import contiguous, examples_of, laid_out, only_wanted, refuse
-from fusednorm.ops.plans import Plan
+from fusednorm.ops.positional_plans import Plan
 
 
 class _Input(NamedTuple):

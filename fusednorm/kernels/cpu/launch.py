@@ -17,6 +17,7 @@ from torch import Tensor
 from fusednorm.kernels import forks
 from fusednorm.kernels.cpu import team
 from fusednorm.kernels.cpu.build import Constant, Dtypes, Kernel, build_kernels, compile_function
+from fusednorm.kernels.description import Buffer, Launch, dtypes_of
 from fusednorm.kernels.layout import picker
 from fusednorm.kernels.pages import prefer_huge_pages, wants_huge_pages
 
@@ -71,6 +72,19 @@ class Pipeline:
         """Returns the kernels, built for these dtypes of the record's tensors and these values of its constants."""
         key = (dtypes, *constants.items())
         return self.jobs.get(key) or self.jobs.setdefault(key, Job(self, dtypes, constants))
+
+    def launch(
+        self,
+        tensors: Sequence[Tensor | Buffer | None],
+        *,
+        tasks: Sequence[int],
+        elements: int,
+        numbers: Sequence[float],
+        slabs: int = 0,
+        **constants: int,
+    ) -> Launch:
+        """Takes the record's tensors and numbers in order, and each kernel's count of tasks."""
+        return Launch(BoundJob(self.job(dtypes_of(tensors), **constants), tasks, elements, numbers, slabs), tensors)
 
 
 class Job:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fusednorm.kernels.description import Buffer
 from fusednorm.kernels.triton import configs, occupancy
 from fusednorm.kernels.triton.configs import CHOICES, Key
 
@@ -53,7 +54,7 @@ class Card(NamedTuple):
         return config
 
 
-def card_of(tensor: Tensor) -> Card:
+def card_of(tensor: Tensor | Buffer) -> Card:
     gpu = occupancy.gpu(tensor.get_device())
     return Card(gpu.multiprocessors, rules_for(gpu.name) if on_trial is None else on_trial)
 

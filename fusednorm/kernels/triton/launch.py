@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import wraps
 from itertools import count
 from math import gcd
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -17,11 +18,14 @@ from torch import Tensor
 from triton.runtime.jit import MockTensor
 
 from fusednorm.kernels import forks
+from fusednorm.kernels.description import Buffer, dtypes_of
 from fusednorm.kernels.launches import Launch
 from fusednorm.kernels.layout import picker, picking
 from fusednorm.kernels.triton import occupancy
 from fusednorm.kernels.triton.loading import loaded
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _data_ptr = Tensor.data_ptr
 # The devices on which the probe has seen a direct launch compute the right value.
 direct_devices: set[int] = set()
@@ -29,7 +33,7 @@ direct_devices: set[int] = set()
 
 class _Planning(threading.local):
     def __init__(self) -> None:
-        self.unbuilt: list[Build] = []  # what the schedule in the making has asked for
+        self.unbuilt: list[Build] = []  # what the description in the making has asked for
 
 
 _planning = _Planning()
@@ -55,9 +59,9 @@ class Launcher:
         self.constants = [p.name for p in parameters if p.annotation is tl.constexpr]
         self.builds: dict[tuple[Any, ...], Build] = {}
 
-    def build(self, warps: int, examples: Sequence[Tensor | None], **constants: Any) -> "Build":
+    def build(self, warps: int, examples: Sequence[Tensor | Buffer | None], **constants: Any) -> "Build":
         """For tensors of these dtypes, on the first one's device. It has fewer STAGES if those would not fit."""
-        dtypes = tuple([None if example is None else example.dtype for example in examples])
+        dtypes = dtypes_of(examples)
         device = next(example.get_device() for example in examples if example is not None)
         key = (device, warps, dtypes, tuple([constants[name] for name in self.constants]))
         build = self.builds.get(key) or self.builds.setdefault(key, Build(self, *key))
@@ -193,3 +197,18 @@ class TritonLaunch(Launch):
             if not unbuilt:
                 return schedule
             _get_ready_side_by_side(list(dict.fromkeys(unbuilt)))
+
+
+def building(primitive: Callable[P, T]) -> Callable[P, T]:
+    """A first description shows which kernels a call needs. Once those are built, the next knows their registers."""
+
+    @wraps(primitive)
+    def describe(*args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            _planning.unbuilt = unbuilt = list[Build]()
+            launches = primitive(*args, **kwargs)
+            if not unbuilt:
+                return launches
+            _get_ready_side_by_side(list(dict.fromkeys(unbuilt)))
+
+    return describe
