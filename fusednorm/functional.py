@@ -1,31 +1,31 @@
 """The norms as functions. Positional arguments are torch's; fusions are keyword-only."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ActivationName, ChannelOperands, RowOperands
+from fusednorm.kernels.contracts import ActivationName, ChannelOperands, RowNorm, RowOperands
 from fusednorm.norms import normalize
 from fusednorm.ops import checks
-from fusednorm.ops.calls import ChannelNormCall, RowNormCall
+from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.row_norm import modulated, moved_last
 
 __all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 
-def _hashable(shape: Sequence[int]) -> Sequence[int]:
+def _hashable(shape: Sequence[int]) -> Any:
     return tuple(shape) if isinstance(shape, list) else shape
 
 
 def _row_norm(
-    call: RowNormCall, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
-    dim: int | None, scale: Tensor | None, shift: Tensor | None,
-) -> Tensor:  # fmt: skip
+    call: RowNorm, operands: RowOperands, dim: int | None, scale: Tensor | None, shift: Tensor | None
+) -> Tensor:
     if dim is None and scale is None and shift is None:
-        return normalize(call, RowOperands(x, None, weight, bias, gate))
-    op, operands = call.op, RowOperands(x, None, weight, bias, gate)
+        return normalize(call, operands)
+    op, x, gate = call.op, operands.x, operands.gate
     checks.tensors(op, **operands._asdict(), scale=scale, shift=shift)
     if dim is not None:
         checks.is_integer(op, "dim", dim)
@@ -77,8 +77,15 @@ def layer_norm(
         >>> fusednorm.functional.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=0.0, activation="relu")
         tensor([[0., 1.]])
     """
-    call = RowNormCall("layer_norm", _hashable(normalized_shape), eps, out_dtype, 0.0, activation, negative_slope)
-    return _row_norm(call, input, weight, bias, gate, dim, scale, shift)
+    call = RowNorm(
+        op="layer_norm",
+        normalized_shape=_hashable(normalized_shape),
+        eps=eps,
+        out_dtype=out_dtype,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return _row_norm(call, RowOperands(input, weight=weight, bias=bias, gate=gate), dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -107,10 +114,16 @@ def rms_norm(
         >>> fusednorm.functional.rms_norm(torch.tensor([[3.0, -3.0]]), (2,), torch.ones(2), weight_offset=1.0)
         tensor([[ 2., -2.]])
     """
-    call = RowNormCall(
-        "rms_norm", _hashable(normalized_shape), eps, out_dtype, weight_offset, activation, negative_slope
+    call = RowNorm(
+        op="rms_norm",
+        normalized_shape=_hashable(normalized_shape),
+        eps=cast(float, eps),
+        out_dtype=out_dtype,
+        weight_offset=weight_offset,
+        activation=activation,
+        negative_slope=negative_slope,
     )
-    return _row_norm(call, input, weight, None, gate, dim, scale, shift)
+    return _row_norm(call, RowOperands(input, weight=weight, gate=gate), dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -135,8 +148,8 @@ def add_layer_norm(
         True
     """
     checks.is_tensor("add_layer_norm", "residual", residual)
-    call = RowNormCall("add_layer_norm", _hashable(normalized_shape), eps, out_dtype)
-    return normalize(call, RowOperands(input, residual, weight, bias, None))
+    call = RowNorm(op="add_layer_norm", normalized_shape=_hashable(normalized_shape), eps=eps, out_dtype=out_dtype)
+    return normalize(call, RowOperands(input, residual, weight, bias))
 
 
 @compat.fx_leaf
@@ -161,8 +174,14 @@ def add_rms_norm(
         True
     """
     checks.is_tensor("add_rms_norm", "residual", residual)
-    call = RowNormCall("add_rms_norm", _hashable(normalized_shape), eps, out_dtype, weight_offset)
-    return normalize(call, RowOperands(input, residual, weight, None, None))
+    call = RowNorm(
+        op="add_rms_norm",
+        normalized_shape=_hashable(normalized_shape),
+        eps=cast(float, eps),
+        out_dtype=out_dtype,
+        weight_offset=weight_offset,
+    )
+    return normalize(call, RowOperands(input, residual, weight))
 
 
 @compat.fx_leaf

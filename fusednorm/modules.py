@@ -14,11 +14,11 @@ from torch.nn import functional as F
 from torch.nn.modules import batchnorm, instancenorm, normalization
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands, RowOperands
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands, RowNorm, RowOperands
 from fusednorm.norms import normalize
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.activations import activate
-from fusednorm.ops.calls import ChannelNormCall, RowNormCall
+from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.passing import Passing
 from fusednorm.recompute.dropping import Recomputing
 
@@ -34,7 +34,7 @@ def operator_of(kind: type) -> str:
     return kind.__name__.removeprefix("Sync").partition("Norm")[0].lower() + "_norm"
 
 
-def _normalize(module: nn.Module, norm: RowNormCall | ChannelNormCall, operands: RowOperands | ChannelOperands) -> Any:
+def _normalize(module: nn.Module, norm: RowNorm | ChannelNormCall, operands: RowOperands | ChannelOperands) -> Any:
     # A compiler's graph finds the mark by itself.
     if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
         return normalize(norm, operands)
@@ -141,8 +141,14 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
-        op = "layer_norm" if residual is None else "add_layer_norm"
-        call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, 0.0, *activation)
+        call = RowNorm(
+            op="layer_norm" if residual is None else "add_layer_norm",
+            normalized_shape=self.normalized_shape,
+            eps=self.eps,
+            out_dtype=self.out_dtype,
+            activation=activation.name,
+            negative_slope=activation.negative_slope,
+        )
         return _normalize(self, call, RowOperands(x, residual, self.weight, self.bias))
 
 
@@ -190,9 +196,16 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
-        op = "rms_norm" if residual is None else "add_rms_norm"
-        call = RowNormCall(op, self.normalized_shape, self.eps, self.out_dtype, self.weight_offset, *activation)
-        return _normalize(self, call, RowOperands(x, residual, self.weight, None))
+        call = RowNorm(
+            op="rms_norm" if residual is None else "add_rms_norm",
+            normalized_shape=self.normalized_shape,
+            eps=self.eps,  # type: ignore[arg-type]
+            out_dtype=self.out_dtype,
+            weight_offset=self.weight_offset,
+            activation=activation.name,
+            negative_slope=activation.negative_slope,
+        )
+        return _normalize(self, call, RowOperands(x, residual, self.weight))
 
 
 class LayerNormWithOptions(LayerNorm):

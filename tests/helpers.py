@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusednorm import kernels
+from fusednorm.kernels.description import Launch
 from fusednorm.ops.plans import forget_plans
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -54,6 +55,8 @@ def watch_primitives(name):
 
         def plan(*args, primitive=primitive, planner=getattr(backend, primitive)):  # noqa: B008
             launch = planner(*args)
+            if isinstance(launch, list):
+                return [Launch(lambda _: [calls.append(primitive) for calls in _watchers], [None]), *launch]
 
             def watched(*tensors):
                 for calls in _watchers:

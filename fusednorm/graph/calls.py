@@ -9,9 +9,8 @@ from torch import Tensor
 from fusednorm import moments
 from fusednorm.graph.grow import is_exposed
 from fusednorm.graph.match import Match
-from fusednorm.kernels.contracts import RowOperands
+from fusednorm.kernels.contracts import RowNorm, RowOperands
 from fusednorm.kernels.layout import order_of
-from fusednorm.ops.calls import RowNormCall
 from fusednorm.ops.row_norm import modulated, moved_last
 from fusednorm.ops.traced import decoded, fused_norm, in_a_graph
 
@@ -21,7 +20,7 @@ def fused_rows(
 ) -> Any:
     """The options' shape is only a rank, since sizes may differ between calls. The dimension `moved` goes last."""
     (op, rank, *others), tensors = options, RowOperands(*operands)
-    call = RowNormCall(op, tensors.x.shape[-rank:] if moved is None else (tensors.x.shape[moved],), *others)
+    call = RowNorm(op, tensors.x.shape[-rank:] if moved is None else (tensors.x.shape[moved],), *others)
     if scale is not None or shift is not None:
         call, tensors = modulated(call, tensors, scale, scale_offset, shift)
     if moved is None:
@@ -43,13 +42,14 @@ def _of_rows(match: Match) -> tuple[Any, ...]:
     rank, result = len(match.dims), match.last.value
     moved = match.dims[0] if match.dims[0] != result.dim() - rank else None
     (weight, weight_offset), (scale, scale_offset) = (term or (None, 0.0) for term in (match.weight, match.scale))
-    call = RowNormCall(
-        match.op if match.total is None else f"add_{match.op}",
-        cast(Any, rank),
-        match.eps,
-        result.dtype,
-        weight_offset,
-        *match.activation,
+    call = RowNorm(
+        op=match.op if match.total is None else f"add_{match.op}",
+        normalized_shape=cast(Any, rank),
+        eps=cast(float, match.eps),
+        out_dtype=result.dtype,
+        weight_offset=weight_offset,
+        activation=match.activation.name,
+        negative_slope=match.activation.negative_slope,
         broadcasts=True,
         order=order_of(result if moved is None else result.movedim(moved, -1)),
         exposes_sum=match.total is not None and is_exposed(match.total),

@@ -25,7 +25,9 @@ from typing import Literal, NamedTuple, Protocol, get_args
 import torch
 from torch import Tensor
 
+from fusednorm.kernels.description import Buffer, Launches
 from fusednorm.kernels.launches import Launch
+from fusednorm.kernels.layout import ChannelView, RowView
 
 ActivationName = Literal["relu", "silu", "gelu", "gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid"]
 ACTIVATIONS = (None, *get_args(ActivationName))
@@ -69,26 +71,40 @@ class ChannelSums(NamedTuple):
 class RowNorm(NamedTuple):
     """z = x̂ * (weight + weight_offset) + bias over rows of x + residual. RMSNorm does not centre.
 
-    y = activation(z); or, given a gate, z * activation(gate).
+    y = activation(z); or, given a gate, z * activation(gate). The planner checks a caller's record, and completes it.
     """
 
-    center: bool
-    eps: float
-    weight_offset: float
-    activation: Activation
-    largest_rstd: float = math.inf  # a row that reaches it is only scaled, so its statistics have no gradient
+    op: str  # the public function's name
+    normalized_shape: tuple[int, ...]
+    eps: float  # a caller of RMSNorm may give None, for torch's
+    out_dtype: torch.dtype | None = None
+    weight_offset: float = 0.0
+    activation: str | None = None
+    negative_slope: float = 0.01
+    broadcasts: bool = False  # whether a parameter may have size 1 where the input does not
+    order: tuple[int, ...] = ()  # of the results' dimensions in memory, outermost first; by default, torch's
+    exposes_sum: bool = False  # whether the gradient of x + residual must hold the norm's share too
+    least_length: float = 0.0  # a row that is shorter counts as this long, as in `F.normalize`
+    # Only the planner sets these.
+    parameter_shape: tuple[int, ...] = ()  # of the weight and the bias, which broadcast to the input
+    backend: str = ""
 
+    @property
+    def center(self) -> bool:
+        return not self.op.endswith("rms_norm")
 
-class ColumnNorm(NamedTuple):
-    """The same z, over `outer` of a `ChannelView` whose `inner` is 1: the channels of an NCHW tensor.
+    @property
+    def rank(self) -> int:
+        return len(self.normalized_shape)
 
-    It takes the row records, with no residual or gate, and holds its statistics as [3 or 1, columns].
-    """
+    @property
+    def applied(self) -> Activation:
+        return Activation(self.activation, self.negative_slope)
 
-    center: bool
-    eps: float
-    weight_offset: float
-    largest_rstd: float = math.inf
+    @property
+    def largest_rstd(self) -> float:
+        """That of a row of `least_length`. A row that reaches it is only scaled, so its statistics have no gradient."""
+        return 1 / (self.least_length / max(1, self.normalized_shape[-1]) ** 0.5) if self.least_length else math.inf
 
 
 class RowOperands(NamedTuple):
@@ -100,9 +116,9 @@ class RowOperands(NamedTuple):
 
 
 class RowResults(NamedTuple):
-    y: Tensor
-    total: Tensor | None  # x + residual
-    stats: Tensor  # [rows, 3]: rstd, hi, lo; or [rows, 1] without centring
+    y: Buffer
+    total: Buffer | None  # x + residual
+    stats: Buffer  # [rows, 3]: rstd, hi, lo; or [rows, 1] without centring
 
 
 class RowBackwardOperands(NamedTuple):
@@ -116,11 +132,11 @@ class RowBackwardOperands(NamedTuple):
 
 
 class RowGradients(NamedTuple):
-    dx: Tensor | None
-    dresidual: Tensor | None  # dx in another dtype
-    dweight: Tensor | None
-    dbias: Tensor | None
-    dgate: Tensor | None
+    dx: Buffer | None
+    dresidual: Buffer | None  # dx in another dtype
+    dweight: Buffer | None
+    dbias: Buffer | None
+    dgate: Buffer | None
 
 
 class Report(NamedTuple):
@@ -225,13 +241,21 @@ class Backend(Protocol):
     def obstacle(self, device: torch.device) -> str | None:
         """Why these kernels cannot run on the device, if they cannot."""
 
-    def rows_forward(self, norm: RowNorm, given: RowOperands, results: RowResults) -> Launch: ...
+    def rows_forward(self, norm: RowNorm, view: RowView, given: RowOperands, results: RowResults) -> Launches: ...
 
-    def rows_backward(self, norm: RowNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch: ...
+    def rows_backward(
+        self, norm: RowNorm, view: RowView, given: RowBackwardOperands, wanted: RowGradients
+    ) -> Launches: ...
 
-    def columns_forward(self, norm: ColumnNorm, given: RowOperands, results: RowResults) -> Launch: ...
+    def columns_forward(self, norm: RowNorm, view: ChannelView, given: RowOperands, results: RowResults) -> Launches:
+        """The same z, over `outer` of a view whose `inner` is 1: the channels of an NCHW tensor.
 
-    def columns_backward(self, norm: ColumnNorm, given: RowBackwardOperands, wanted: RowGradients) -> Launch: ...
+        It takes no residual, gate or activation, and holds its statistics as [3 or 1, columns].
+        """
+
+    def columns_backward(
+        self, norm: RowNorm, view: ChannelView, given: RowBackwardOperands, wanted: RowGradients
+    ) -> Launches: ...
 
     def moments(self, report: Report, tensors: MomentTensors) -> Launch:
         """It does not blend, and takes no count of batches."""

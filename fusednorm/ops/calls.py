@@ -1,29 +1,8 @@
 """What a caller asks for, apart from its tensors. Nothing in a call has been checked yet."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-
-
-class RowNormCall(NamedTuple):
-    """LayerNorm or RMSNorm, of `RowOperands`. It gives the result; with a residual, the result and the sum."""
-
-    op: str
-    normalized_shape: Sequence[int]
-    eps: float | None
-    out_dtype: torch.dtype | None = None
-    weight_offset: float = 0.0
-    activation: str | None = None
-    negative_slope: float = 0.01
-    broadcasts: bool = False  # whether a parameter may have size 1 where the input does not
-    order: tuple[int, ...] = ()  # of the result's dimensions in memory, outermost first; by default, torch's
-    exposes_sum: bool = False  # whether the gradient of x + residual must hold the norm's share too
-    least_length: float = 0.0  # a row that is shorter counts as this long, as in `F.normalize`
-
-    @property
-    def centers(self) -> bool:
-        return self.op.endswith("layer_norm")
 
 
 class ChannelNormCall(NamedTuple):

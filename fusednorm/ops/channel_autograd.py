@@ -17,7 +17,7 @@ from fusednorm.ops.dispatch import Path
 from fusednorm.ops.launching import gradient_dtypes, only_wanted, saved_tensors
 from fusednorm.ops.positional_plans import Plan, Plans, key_of_layout, wants_grad
 from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
-from fusednorm.ops.second_order import Backward, differentiable
+from fusednorm.ops.second_order import Backward
 
 Gradients = Sequence[Tensor | None]
 
@@ -137,7 +137,9 @@ class ChannelDerivative:
         if not dispatch.has_plain_operands(operands):
             return in_plain_torch
         dims = _BY_SAMPLE if spec.groups else _BY_CHANNEL
-        return partial(differentiable, Backward(self._gradients_of, in_plain_torch, *dims))
+        return lambda *given: Backward(
+            lambda o: self._gradients_of(*o), lambda o: in_plain_torch(*o), ChannelBackwardOperands, *dims
+        )(given)
 
     def _plan_rebuild(self, later_activation: Activation | None, operands: RebuildOperands) -> Plan:
         return ChannelRebuild(operands, self.spec, later_activation)

@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import RowOperands
-from fusednorm.ops.calls import RowNormCall
+from fusednorm.kernels.contracts import RowNorm, RowOperands
 
 
 def ranks_to_sync(group: Any) -> str | None:
@@ -64,7 +63,7 @@ def is_dtensor(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def on_local_rows(run: Callable[[RowNormCall, RowOperands], Any], norm: RowNormCall, operands: Any) -> Any:
+def on_local_rows(run: Callable[[RowNorm, RowOperands], Any], norm: RowNorm, operands: Any) -> Any:
     """Runs a row norm on DTensors. Shards of the dimensions that it does not normalise stay where they are."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK
+from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK, RowNorm
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import reference
 
@@ -72,16 +72,14 @@ class _Affine(torch.autograd.Function):
         return dx * rstd, dweight, dbias, None, None, None, None
 
 
-def row_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, formula: reference.RowFormula
-) -> Tensor:
-    dims, wide = tuple(range(-formula.rank, 0)), x.to(accumulator(x.dtype))
+def row_norm(norm: RowNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None) -> Tensor:
+    dims, wide = tuple(range(-norm.rank, 0)), x.to(accumulator(x.dtype))
     weight, bias = (None if parameter is None else parameter.to(wide.dtype) for parameter in (weight, bias))
-    if weight is not None and formula.weight_offset:
-        weight = weight + formula.weight_offset
+    if weight is not None and norm.weight_offset:
+        weight = weight + norm.weight_offset
     # It is a rough mean. Reading one element instead would keep whatever computes x out of the row's kernel.
-    pivot = (wide.detach() * (1 / _count(x, dims))).sum(dims, True) if formula.center else None
-    shift, rstd = _measure(wide.detach(), pivot, dims, formula.eps, x.dtype in (torch.float32, torch.bfloat16))
+    pivot = (wide.detach() * (1 / _count(x, dims))).sum(dims, True) if norm.center else None
+    shift, rstd = _measure(wide.detach(), pivot, dims, norm.eps, x.dtype in (torch.float32, torch.bfloat16))
     hi = None if pivot is None else _kept(pivot + shift)
     lo = None if pivot is None or hi is None else _kept((pivot - hi) + shift)
-    return reference.row_activation(_Affine.apply(wide, weight, bias, hi, lo, rstd, dims), gate, formula.activation)
+    return reference.row_activation(_Affine.apply(wide, weight, bias, hi, lo, rstd, dims), gate, norm.applied)

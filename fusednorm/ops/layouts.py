@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ChannelOperands
-from fusednorm.ops.calls import ChannelNormCall, RowNormCall
+from fusednorm.kernels.contracts import ChannelOperands, RowNorm
+from fusednorm.ops.calls import ChannelNormCall
 
 Order = tuple[int, ...]  # of the dimensions, outermost first
 LIKE_THE_INPUT: Order = ()
@@ -27,8 +27,8 @@ def _suggested(x: Tensor) -> Order:
     return _channels_last(x)
 
 
-def of_row_norm(call: RowNormCall, x: Tensor) -> Order:
-    return call.order or (tuple(range(x.dim())) if call.centers or x.is_contiguous() else _suggested(x))
+def of_row_norm(call: RowNorm, x: Tensor) -> Order:
+    return call.order or (tuple(range(x.dim())) if call.center or x.is_contiguous() else _suggested(x))
 
 
 def of_channel_norm(call: ChannelNormCall, operands: ChannelOperands) -> Order:

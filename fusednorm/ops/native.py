@@ -1,17 +1,17 @@
 """The same calls made of torch's own operators, for exported graphs, other devices and tensor subclasses."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import Activation, ChannelOperands, RowOperands
+from fusednorm.kernels.contracts import Activation, ChannelOperands, RowNorm, RowOperands
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import reference
 from fusednorm.ops.activations import activate
-from fusednorm.ops.calls import ChannelNormCall, RowNormCall
+from fusednorm.ops.calls import ChannelNormCall
 
 
 def autocast_dtype(x: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -36,20 +36,21 @@ def _is_mixed(x: Tensor, *others: Tensor | None) -> bool:
     return any(isinstance(other, Tensor) and other.dtype != x.dtype for other in others)
 
 
-def _row_operator(call: RowNormCall, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _row_operator(call: RowNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     if call.least_length:
         y = F.normalize(x, dim=-1, eps=call.least_length) * x.shape[-1] ** 0.5
         return reference.row_affine(y, weight, bias, 0.0)
-    if call.centers:
-        return F.layer_norm(x, call.normalized_shape, weight, bias, cast(float, call.eps))
+    if call.center:
+        return F.layer_norm(x, call.normalized_shape, weight, bias, call.eps)
     return F.rms_norm(x, call.normalized_shape, weight, call.eps)
 
 
-def row_norm(call: RowNormCall, activation: Activation, operands: RowOperands) -> Tensor:
+def row_norm(call: RowNorm, operands: RowOperands) -> Tensor:
     """Returns y. The caller has added any residual to x already."""
     (x, _, weight, bias, gate), out_dtype, wide = operands, call.out_dtype, accumulator(operands.x.dtype)
+    activation = call.applied
     has_more_dims = any(p is not None and p.dim() != len(call.normalized_shape) for p in (weight, bias))
-    if gate is not None or (bias is not None and not call.centers) or has_more_dims:
+    if gate is not None or (bias is not None and not call.center) or has_more_dims:
         xhat = _row_operator(call, _as(x, wide), None, None)
         y = reference.row_activation(reference.row_affine(xhat, weight, bias, call.weight_offset), gate, activation)
         return _as(y, out_dtype or (x.dtype if gate is None else torch.promote_types(x.dtype, gate.dtype)))

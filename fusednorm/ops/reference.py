@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import Activation, ChannelBackwardOperands, RowBackwardOperands
+from fusednorm.kernels.contracts import Activation, ChannelBackwardOperands, RowBackwardOperands, RowNorm
 from fusednorm.kernels.layout import accumulator
 from fusednorm.kernels.slopes import spread_slope
 from fusednorm.ops.activations import activate, through_activation
@@ -111,15 +111,6 @@ def moments_backward(
     return dx.to(x.dtype)
 
 
-class RowFormula(NamedTuple):
-    rank: int
-    center: bool
-    eps: float
-    weight_offset: float
-    activation: Activation
-    floor: float
-
-
 def _scaled(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:
     if weight is None:
         return values
@@ -136,18 +127,21 @@ def row_activation(z: Tensor, gate: Tensor | None, activation: Activation) -> Te
     return activate(z, activation) if gate is None else z * activate(gate.to(z.dtype), activation)
 
 
-def row_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None, formula: RowFormula) -> Tensor:
-    xhat = _standardize(x, tuple(range(-formula.rank, 0)), formula.eps, formula.center, formula.floor).xhat
-    return row_activation(row_affine(xhat, weight, bias, formula.weight_offset), gate, formula.activation)
+def _standardize_rows(x: Tensor, norm: RowNorm) -> Standardized:
+    floor = 1 / norm.largest_rstd if norm.least_length else 0.0
+    return _standardize(x, tuple(range(-norm.rank, 0)), norm.eps, norm.center, floor)
 
 
-def row_norm_backward(
-    operands: RowBackwardOperands, parameter_shape: tuple[int, ...], formula: RowFormula
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def row_norm(norm: RowNorm, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None) -> Tensor:
+    xhat = _standardize_rows(x, norm).xhat
+    return row_activation(row_affine(xhat, weight, bias, norm.weight_offset), gate, norm.applied)
+
+
+def row_norm_backward(norm: RowNorm, operands: RowBackwardOperands) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """dx, dweight, dbias and dgate, in the precision of the accumulator."""
     x, weight, bias, gate, _, dy, _ = operands
-    rank, center, eps, weight_offset, activation, floor = formula
-    xhat, pull_back, *_ = _standardize(x, tuple(range(-rank, 0)), eps, center, floor)
+    weight_offset, activation = norm.weight_offset, norm.applied
+    xhat, pull_back, *_ = _standardize_rows(x, norm)
     g, dgate = dy.to(xhat.dtype), None
     if gate is not None:
         dgate = through_activation(g * row_affine(xhat, weight, bias, weight_offset), gate.to(g.dtype), activation)
@@ -155,7 +149,7 @@ def row_norm_backward(
     elif activation.name is not None:
         g = through_activation(g, row_affine(xhat, weight, bias, weight_offset), activation)
     dx = pull_back(_scaled(g, weight, weight_offset))
-    return dx, (g * xhat).sum_to_size(parameter_shape), g.sum_to_size(parameter_shape), dgate
+    return dx, (g * xhat).sum_to_size(norm.parameter_shape), g.sum_to_size(norm.parameter_shape), dgate
 
 
 def by_channel(values: Tensor, like: Tensor) -> Tensor:

@@ -4,24 +4,32 @@ The kernels compute the gradients. The plain-torch maths runs only for their der
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fusednorm.ops.plans import Plan
 
 Gradients = Sequence[Tensor | None]
 # The maths takes about a dozen float32 tensors of a piece's size.
 PIECES, FEWEST_ELEMENTS = 8, 2**13
 
 
-class Backward(NamedTuple):
-    """Both functions take the saved tensors and the results' gradients, and return the same gradients."""
+@dataclass
+class Backward(Plan):
+    """Both functions take the record of backward's operands, and return the same gradients."""
 
-    on_kernels: Callable[..., Gradients]
-    differentiably: Callable[..., Gradients]
+    on_kernels: Callable[[Any], Gradients]
+    differentiably: Callable[[Any], Gradients]
+    record: Any
     # For each operand and then each gradient, a dimension along which the norm treats pieces apart, if it has one.
     operand_dims: tuple[int | None, ...]
     gradient_dims: tuple[int | None, ...]
+
+    def __call__(self, operands: Any) -> Gradients:
+        return NormBackwardFunction.apply(self, *operands)
 
 
 def _piece(tensor: Tensor | None, dim: int | None, index: int, count: int) -> Tensor | None:
@@ -37,7 +45,7 @@ def _derivatives(
         aliases = [
             t.view_as(t) if t is not None and wanted else t for t, wanted in zip(operands, is_wanted, strict=True)
         ]
-        gradients = backward.differentiably(*aliases)
+        gradients = backward.differentiably(backward.record(*aliases))
     pairs = [
         (gradient, cotangent.to(gradient.dtype))
         for gradient, cotangent in zip(gradients, cotangents, strict=True)
@@ -63,7 +71,7 @@ class NormBackwardFunction(torch.autograd.Function):
         ctx.plan = backward
         ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
-        return tuple(backward.on_kernels(*operands))
+        return tuple(backward.on_kernels(backward.record(*operands)))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -77,7 +85,3 @@ class NormBackwardFunction(torch.autograd.Function):
             seeds = [_piece(t, d, index, count) for t, d in zip(cotangents, backward.gradient_dims, strict=True)]
             pieces.append(_derivatives(backward, own, is_wanted, seeds))
         return None, *map(_joined, zip(*pieces, strict=True), backward.operand_dims)
-
-
-def differentiable(backward: Backward, *operands: Tensor | None) -> Gradients:
-    return NormBackwardFunction.apply(backward, *operands)

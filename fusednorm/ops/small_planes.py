@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import SHORT_GROUP, ChannelOperands, RowOperands
+from fusednorm.kernels.contracts import SHORT_GROUP, ChannelOperands, RowNorm, RowOperands
 from fusednorm.kernels.layout import accumulator
-from fusednorm.ops import row_autograd, rows
+from fusednorm.ops import row_autograd
 from fusednorm.ops.channels import SMALL_PLANE, ChannelSpec
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.positional_plans import Plan
@@ -61,14 +61,22 @@ def _as_rows(shape: tuple[int, int], x: Tensor, weight: Tensor | None, bias: Ten
 def _on_rows(
     norm: Plan, shape: tuple[int, int], x: Tensor, residual: None, weight: Tensor | None, bias: Tensor | None, *_: Any
 ) -> Tensor:
-    return norm(*_as_rows(shape, x, weight, bias)).view(x.shape)
+    return norm(_as_rows(shape, x, weight, bias)).view(x.shape)
 
 
 def plan(path: Path, operands: ChannelOperands, spec: ChannelSpec) -> Plan:
     """Each group of each sample is a row, and each group has parameters of its own."""
     x, _, weight, bias, *_ = operands
     shape = (spec.groups, math.prod(x.shape[1:]) // spec.groups)
-    row_spec = rows.RowSpec(
-        spec.op, True, 1, shape, (0, 1, 2), spec.eps, 0.0, *spec.applied, spec.out_dtype, spec.backend
+    row_spec = RowNorm(
+        op=spec.op,
+        normalized_shape=shape[1:],
+        eps=spec.eps,
+        out_dtype=spec.out_dtype,
+        activation=spec.activation,
+        negative_slope=spec.negative_slope,
+        order=(0, 1, 2),
+        parameter_shape=shape,
+        backend=spec.backend,
     )
-    return partial(_on_rows, row_autograd.plan(path, _as_rows(shape, x, weight, bias), row_spec), shape)
+    return partial(_on_rows, row_autograd.plan(path, row_spec, _as_rows(shape, x, weight, bias)), shape)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-from fusednorm.kernels.contracts import NO_ACTIVATION, RowNorm
+from fusednorm.kernels.contracts import RowNorm
 from fusednorm.kernels.layout import ChannelView, row_view
 from fusednorm.kernels.triton import channel_plans, occupancy, plans, row_plans
 from fusednorm.kernels.triton.cards import Card
@@ -33,7 +33,9 @@ def tiling_of(view):
 
 
 def row_tiling(way, view):
-    key = row_plans.key_for(f"rows_{way}", RowNorm(True, 1e-5, 0.0, NO_ACTIVATION), torch.bfloat16, False, view.width)
+    key = row_plans.key_for(
+        f"rows_{way}", RowNorm("layer_norm", (view.width,), 1e-5), torch.bfloat16, False, view.width
+    )
     return getattr(row_plans, f"{way}_tiling")(view, H100.config(key))
 
 

@@ -14,11 +14,9 @@ from fusednorm.kernels.cpu.channel_launches import (
 )
 from fusednorm.kernels.cpu.channel_rebuild import ChannelsRebuildLaunch
 from fusednorm.kernels.cpu.checksums import ChecksumLaunch
-from fusednorm.kernels.cpu.columns import ColumnsBackwardLaunch, ColumnsForwardLaunch
-from fusednorm.kernels.cpu.row_launches import RowsBackwardLaunch, RowsForwardLaunch
+from fusednorm.kernels.cpu.columns import columns_backward, columns_forward
+from fusednorm.kernels.cpu.row_launches import rows_backward, rows_forward
 
-rows_forward, rows_backward = RowsForwardLaunch, RowsBackwardLaunch
-columns_forward, columns_backward = ColumnsForwardLaunch, ColumnsBackwardLaunch
 merge, channel_sums, channel_dx = MergeLaunch, ChannelSumsLaunch, ChannelDxLaunch
 checksum, channels_rebuild = ChecksumLaunch, ChannelsRebuildLaunch
 

@@ -2,11 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from fusednorm.kernels.contracts import ColumnNorm, RowBackwardOperands, RowGradients, RowOperands, RowResults
+from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
 from fusednorm.kernels.cpu.helpers import inlined, subroutine
-from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
+from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, prefetch, present, put, shifted, splat, store
 from fusednorm.kernels.cpu.partials import parameter_sums
 from fusednorm.kernels.cpu.plans import RUN, cdiv, column_blocks
@@ -24,7 +22,7 @@ from fusednorm.kernels.cpu.welford import (
     second_moment,
     slope_unless_capped,
 )
-from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.description import Launches, scratch
 from fusednorm.kernels.layout import ChannelView
 
 NEXT = 2 * LANES  # the vector of positions that is worth prefetching
@@ -180,39 +178,24 @@ _forward = Pipeline(ColumnsForward, normalize_columns)
 _backward = Pipeline(ColumnsBackward, column_gradients, parameter_sums)
 
 
-class ColumnsForwardLaunch(Launch):
-    def __init__(self, norm: ColumnNorm, operands: RowOperands, results: RowResults) -> None:
-        super().__init__(results.stats)
-        self.job = _forward.job(dtypes_of(operands.x, operands.weight, operands.bias, results.y, results.stats))
-        self.norm = norm
-
-    def _schedule(self, view: ChannelView) -> BoundJob:
-        return BoundJob(self.job, (view.samples * cdiv(view.channels, LANES),), view.numel, view + self.norm)
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, residual: None, weight: Tensor | None, bias: Tensor | None, gate: None,
-        y: Tensor, total: None, stats: Tensor,
-    ) -> None:  # fmt: skip
-        self.schedule(view)(x, weight, bias, y, stats)
+def columns_forward(norm: RowNorm, view: ChannelView, given: RowOperands, results: RowResults) -> Launches:
+    launch = _forward.launch(
+        (given.x, given.weight, given.bias, results.y, results.stats),
+        tasks=(view.samples * cdiv(view.channels, LANES),),
+        elements=view.numel,
+        numbers=(*view, norm.center, norm.eps, norm.weight_offset, norm.largest_rstd),
+    )
+    return [launch]
 
 
-class ColumnsBackwardLaunch(Launch):
-    def __init__(self, norm: ColumnNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
-        x, weight, _, _, stats, dy, _ = operands
-        super().__init__(stats)
-        self.job = _backward.job(dtypes_of(x, weight, stats, dy, wanted.dx, wanted.dweight, wanted.dbias, stats))
-        self.options = norm.center, norm.weight_offset, norm.largest_rstd
-        self.wants_sums = wanted.dweight is not None or wanted.dbias is not None
-
-    def _schedule(self, view: ChannelView) -> tuple[BoundJob, int]:
-        """Returns the job, and the count of its partial sums. An empty tensor of them is a null pointer."""
-        (block, blocks), summed = column_blocks(view), view.outer if self.wants_sums else 0
-        numbers = (*view, *self.options, block, blocks, view.outer)
-        return BoundJob(self.job, (blocks, cdiv(summed, LANES)), view.numel, numbers), 2 * blocks * summed
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, weight: Tensor | None, bias: None, gate: None, stats: Tensor, dy: Tensor,
-        dtotal: None, dx: Tensor | None, dresidual: None, dweight: Tensor | None, dbias: Tensor | None, dgate: None,
-    ) -> None:  # fmt: skip
-        job, partials = self.schedule(view)
-        job(x, weight, stats, dy, dx, dweight, dbias, self.scratch(partials))
+def columns_backward(norm: RowNorm, view: ChannelView, given: RowBackwardOperands, wanted: RowGradients) -> Launches:
+    block, blocks = column_blocks(view)
+    summed = 0 if wanted.dweight is None and wanted.dbias is None else view.outer
+    partials = scratch(given.stats, 2 * blocks * summed)  # if it is empty, its pointer is null
+    launch = _backward.launch(
+        (given.x, given.weight, given.stats, given.dy, wanted.dx, wanted.dweight, wanted.dbias, partials),
+        tasks=(blocks, cdiv(summed, LANES)),
+        elements=view.numel,
+        numbers=(*view, norm.center, norm.weight_offset, norm.largest_rstd, block, blocks, view.outer),
+    )
+    return [launch]

@@ -13,14 +13,14 @@ from fusednorm.kernels.contracts import (
     RowResults,
 )
 from fusednorm.kernels.cpu.build import Constant
-from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
+from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer
 from fusednorm.kernels.cpu.partials import parameter_sums
 from fusednorm.kernels.cpu.plans import cdiv, has_too_few_blocks, row_blocks
 from fusednorm.kernels.cpu.row_gradients import COLUMN_BLOCK, column_sums, row_gradients
 from fusednorm.kernels.cpu.rows import normalize_rows
 from fusednorm.kernels.cpu.vector import LANES
-from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.description import Launches, scratch
 from fusednorm.kernels.layout import Axes, RowView
 
 
@@ -89,64 +89,45 @@ _backward = Pipeline(RowsBackward, row_gradients, parameter_sums)
 _by_columns = Pipeline(RowsBackward, row_gradients, column_sums, parameter_sums)
 
 
-def _sizes(view: RowView) -> tuple[int, ...]:
-    return *view.extents, view.width, view.groups, *view.dense, *view.x, *view.gate, *view.dy
+def _constants(norm: RowNorm, gate: Tensor | None) -> dict[str, int]:
+    return {"has_gate": gate is not None, "activation": ACTIVATIONS.index(norm.activation)}
 
 
-def _options(norm: RowNorm, gate: Tensor | None) -> tuple[dict[str, int], tuple[float, ...]]:
-    """Returns the constants, and the numbers that follow the sizes in both records."""
-    name, negative_slope = norm.activation
-    constants = {"has_gate": gate is not None, "activation": ACTIVATIONS.index(name)}
-    return constants, (norm.center, *constants.values(), negative_slope, norm.weight_offset, norm.largest_rstd)
+def _shared_numbers(norm: RowNorm, view: RowView, constants: dict[str, int]) -> tuple[float, ...]:
+    """Those with which both records start."""
+    sizes = *view.extents, view.width, view.groups, *view.dense, *view.x, *view.gate, *view.dy
+    return *sizes, norm.center, *constants.values(), norm.negative_slope, norm.weight_offset, norm.largest_rstd
 
 
-class RowsForwardLaunch(Launch):
-    def __init__(self, norm: RowNorm, operands: RowOperands, results: RowResults) -> None:
-        super().__init__(results.stats)
-        source = operands.x if results.total is None else results.total
-        constants, options = _options(norm, operands.gate)
-        self.job, self.options = _forward.job(dtypes_of(source, *operands, *results), **constants), (*options, norm.eps)
-
-    def _schedule(self, view: RowView) -> BoundJob:
-        rows = view.rows
-        return BoundJob(self.job, (rows,), rows * view.width, _sizes(view) + self.options)
-
-    def __call__(
-        self, view: RowView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        gate: Tensor | None, y: Tensor, total: Tensor | None, stats: Tensor,
-    ) -> None:  # fmt: skip
-        self.schedule(view)(x if total is None else total, x, residual, weight, bias, gate, y, total, stats)
+def rows_forward(norm: RowNorm, view: RowView, given: RowOperands, results: RowResults) -> Launches:
+    constants = _constants(norm, given.gate)
+    launch = _forward.launch(
+        (results.total or given.x, *given, *results),
+        tasks=(view.rows,),
+        elements=view.rows * view.width,
+        numbers=(*_shared_numbers(norm, view, constants), norm.eps),
+        **constants,
+    )
+    return [launch]
 
 
-class RowsBackwardLaunch(Launch):
-    def __init__(self, norm: RowNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
-        super().__init__(operands.stats)
-        self.constants, self.options = _options(norm, operands.gate)
-        self.dtypes = dtypes_of(*operands, *wanted, operands.stats)
-        self.job = _backward.job(self.dtypes, **self.constants)
-        self.is_activated = norm.activation.name is not None or operands.gate is not None
-        self.wants_dx, self.wants_sums = wanted.dx is not None, wanted.dweight is not None or wanted.dbias is not None
-
-    def _schedule(self, view: RowView) -> tuple[BoundJob, int]:
-        """Returns the job, and the count of its partial sums."""
-        rows, width, groups = view.rows, view.width, view.groups
-        group_rows, parameters = rows // groups, groups * width
-        by_columns = self.wants_sums and not self.is_activated and has_too_few_blocks(rows, width) and view.is_plain
-        by_blocks = self.wants_sums and not by_columns
-        block_rows, terms = row_blocks(group_rows, groups) if by_blocks else (min(group_rows, 1 + 1024 // width), 1)
-        row_tasks, sum_tasks = cdiv(group_rows, block_rows) * groups, cdiv(parameters, LANES) if self.wants_sums else 0
-        numbers = (*_sizes(view), *self.options, group_rows, block_rows, terms, parameters, by_blocks)
-        if by_columns:
-            tasks = row_tasks if self.wants_dx else 0, cdiv(width, COLUMN_BLOCK), sum_tasks
-            job = BoundJob(_by_columns.job(self.dtypes, **self.constants), tasks, rows * width, numbers)
-        else:
-            job = BoundJob(self.job, (row_tasks, sum_tasks), rows * width, numbers)
-        return job, 2 * terms * parameters if self.wants_sums else 0
-
-    def __call__(
-        self, view: RowView, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
-        stats: Tensor, dy: Tensor, dtotal: Tensor | None, dx: Tensor | None, dresidual: Tensor | None,
-        dweight: Tensor | None, dbias: Tensor | None, dgate: Tensor | None,
-    ) -> None:  # fmt: skip
-        job, partials = self.schedule(view)
-        job(x, weight, bias, gate, stats, dy, dtotal, dx, dresidual, dweight, dbias, dgate, self.scratch(partials))
+def rows_backward(norm: RowNorm, view: RowView, given: RowBackwardOperands, wanted: RowGradients) -> Launches:
+    rows, width, groups, constants = view.rows, view.width, view.groups, _constants(norm, given.gate)
+    group_rows, parameters = rows // groups, groups * width
+    is_activated = norm.activation is not None or given.gate is not None
+    wants_sums = wanted.dweight is not None or wanted.dbias is not None
+    by_columns = wants_sums and not is_activated and has_too_few_blocks(rows, width) and view.is_plain
+    by_blocks = wants_sums and not by_columns
+    block_rows, terms = row_blocks(group_rows, groups) if by_blocks else (min(group_rows, 1 + 1024 // width), 1)
+    row_tasks, sum_tasks = cdiv(group_rows, block_rows) * groups, cdiv(parameters, LANES) if wants_sums else 0
+    tasks: tuple[int, ...] = row_tasks, sum_tasks
+    if by_columns:
+        tasks = 0 if wanted.dx is None else row_tasks, cdiv(width, COLUMN_BLOCK), sum_tasks
+    launch = (_by_columns if by_columns else _backward).launch(
+        (*given, *wanted, scratch(given.stats, 2 * terms * parameters if wants_sums else 0)),
+        tasks=tasks,
+        elements=rows * width,
+        numbers=(*_shared_numbers(norm, view, constants), group_rows, block_rows, terms, parameters, by_blocks),
+        **constants,
+    )
+    return [launch]

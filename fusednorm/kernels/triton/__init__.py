@@ -13,12 +13,10 @@ from fusednorm.kernels.triton.channel_launches import (
     MomentsLaunch,
 )
 from fusednorm.kernels.triton.checksums import ChecksumLaunch
-from fusednorm.kernels.triton.columns import ColumnsBackwardLaunch, ColumnsForwardLaunch
+from fusednorm.kernels.triton.columns import columns_backward, columns_forward
 from fusednorm.kernels.triton.probe import obstacle
-from fusednorm.kernels.triton.row_launches import RowsBackwardLaunch, RowsForwardLaunch
+from fusednorm.kernels.triton.row_launches import rows_backward, rows_forward
 
-rows_forward, rows_backward = RowsForwardLaunch, RowsBackwardLaunch
-columns_forward, columns_backward = ColumnsForwardLaunch, ColumnsBackwardLaunch
 merge, channel_sums, channel_dx = MergeLaunch, ChannelSumsLaunch, ChannelDxLaunch
 checksum, channels_rebuild = ChecksumLaunch, ChannelsRebuildLaunch
 moments, moments_backward = MomentsLaunch, MomentsBackwardLaunch

@@ -7,17 +7,16 @@ Its second sweep reads from the L2 cache.
 from typing import Any
 
 import triton.language as tl
-from torch import Tensor
 
-from fusednorm.kernels.contracts import ColumnNorm, RowBackwardOperands, RowGradients, RowOperands, RowResults
-from fusednorm.kernels.launches import without_values
+from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
+from fusednorm.kernels.description import Launch, Launches, scratch
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.channel_plans import planner_for
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch, kernel
+from fusednorm.kernels.triton.launch import Launcher, building, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.moments import measure
-from fusednorm.kernels.triton.partials import bind_finish
+from fusednorm.kernels.triton.partials import finishing
 from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, load_stats, store_stats
 from fusednorm.kernels.triton.tiles import locate, tile_at
 from fusednorm.kernels.triton.welford import capped, inverse_std, row_sum, slope_unless_capped
@@ -85,52 +84,33 @@ def columns_backward_kernel(
 _forward, _backward = Launcher(columns_forward_kernel), Launcher(columns_backward_kernel)
 
 
-def _bind(launcher: Launcher, norm: ColumnNorm, view: ChannelView, examples: list[Any]) -> tuple[BoundKernel, int]:
-    """Returns the kernel, and its number of programs."""
-    tiling = planner_for(view, examples[0].dtype, card_of(examples[0]), "column").whole_columns()
-    build = launcher.build(tiling.warps, examples, **tiling.constants, CENTER=norm.center)
-    span = tiling.steps * tiling.constants["BLOCK_R"]
-    return build.bind(tiling.columns, span=span, **view._asdict(), **norm._asdict()), tiling.columns
+def _launch(launcher: Launcher, norm: RowNorm, view: ChannelView, tensors: tuple[Any, ...]) -> tuple[Launch, int]:
+    """Returns the launch, and its number of programs."""
+    tiling = planner_for(view, tensors[0].dtype, card_of(tensors[0]), "column").whole_columns()
+    kernel = launcher.build(tiling.warps, tensors, **tiling.constants, CENTER=norm.center).bind(
+        tiling.columns,
+        span=tiling.steps * tiling.constants["BLOCK_R"],
+        eps=norm.eps,
+        weight_offset=norm.weight_offset,
+        largest_rstd=norm.largest_rstd,
+        **view._asdict(),
+    )
+    return Launch(kernel, tensors), tiling.columns
 
 
-class ColumnsForwardLaunch(TritonLaunch):
-    def __init__(self, norm: ColumnNorm, operands: RowOperands, results: RowResults) -> None:
-        super().__init__(results.stats)
-        self.norm = norm
-        self.examples = without_values((operands.x, operands.weight, operands.bias, results.y, results.stats))
-
-    def _schedule(self, view: ChannelView) -> BoundKernel:
-        return _bind(_forward, self.norm, view, self.examples)[0]
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, residual: None, weight: Tensor | None, bias: Tensor | None, gate: None,
-        y: Tensor, total: None, stats: Tensor,
-    ) -> None:  # fmt: skip
-        self.schedule(view)(x, weight, bias, y, stats)
+@building
+def columns_forward(norm: RowNorm, view: ChannelView, given: RowOperands, results: RowResults) -> Launches:
+    launch, _ = _launch(_forward, norm, view, (given.x, given.weight, given.bias, results.y, results.stats))
+    return [launch]
 
 
-class ColumnsBackwardLaunch(TritonLaunch):
-    def __init__(self, norm: ColumnNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
-        x, weight, _, _, stats, dy, _ = operands
-        super().__init__(stats)
-        partials = None if wanted.dweight is None and wanted.dbias is None else stats
-        self.norm, self.examples = norm, without_values((x, weight, stats, dy, wanted.dx, partials))
-        self.dweight, self.dbias = without_values((wanted.dweight, wanted.dbias))
-
-    def _schedule(self, view: ChannelView) -> tuple[BoundKernel, BoundKernel | None, int]:
-        """Returns the kernel, the one that adds up its partial sums if any are wanted, and their count."""
-        differentiate, programs = _bind(_backward, self.norm, view, self.examples)
-        if (partials := self.examples[-1]) is None:
-            return differentiate, None, 0
-        finish = bind_finish(ChannelView(1, 1, view.outer, 1), programs, partials, self.dweight, self.dbias, None, None)
-        return differentiate, finish, 2 * programs * view.outer
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, weight: Tensor | None, bias: None, gate: None, stats: Tensor, dy: Tensor,
-        dtotal: None, dx: Tensor | None, dresidual: None, dweight: Tensor | None, dbias: Tensor | None, dgate: None,
-    ) -> None:  # fmt: skip
-        differentiate, finish, count = self.schedule(view)
-        partials = None if finish is None else self.scratch(count)
-        differentiate(x, weight, stats, dy, dx, partials)
-        if finish is not None:
-            finish(partials, dweight, dbias, None, None)
+@building
+def columns_backward(norm: RowNorm, view: ChannelView, given: RowBackwardOperands, wanted: RowGradients) -> Launches:
+    partials = None if wanted.dweight is None and wanted.dbias is None else scratch(given.stats)
+    launch, programs = _launch(
+        _backward, norm, view, (given.x, given.weight, given.stats, given.dy, wanted.dx, partials)
+    )
+    if partials is None:
+        return [launch]
+    parameters = ChannelView(1, 1, view.outer, 1)
+    return [launch, finishing(parameters, programs, partials, dweight=wanted.dweight, dbias=wanted.dbias)]

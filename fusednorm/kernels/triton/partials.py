@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusednorm.kernels.description import Buffer, Launch
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton.configs import SUMMING_WARPS
 from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
@@ -90,3 +91,31 @@ def bind_finish(
     return build.bind(
         programs, parts=parts, samples=view.samples, channels=view.channels, channel_programs=channel_programs
     )
+
+
+def finishing(
+    view: ChannelView,
+    parts: int,
+    partials: Buffer,
+    *,
+    dweight: Buffer | None,
+    dbias: Buffer | None,
+    weight: Tensor | None = None,
+    sums: Buffer | None = None,
+) -> Launch:
+    """From sums of g and g * x̂, to totals by channel and by statistic. It gives `partials` their size."""
+    partials.reserve(2 * parts * view.slots)  # [2, parts, samples, channels]
+    tile, tensors = (
+        summing_tile(view.channels, parts * view.samples, view.pool),
+        (partials, dweight, dbias, weight, sums),
+    )
+    by_channel = 0 if dweight is None and dbias is None else cdiv(view.channels, tile["OUTPUTS"] * tile["MEMBERS"])
+    by_statistic = 0 if sums is None else cdiv(view.statistics, tile["OUTPUTS"])
+    kernel = _finish.build(SUMMING_WARPS, tensors, **tile).bind(
+        by_channel + by_statistic,
+        parts=parts,
+        samples=view.samples,
+        channels=view.channels,
+        channel_programs=by_channel,
+    )
+    return Launch(kernel, tensors)

@@ -1,25 +1,19 @@
 """The row primitives: which kernels each one runs, and on what."""
 
-from functools import partial
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
-from fusednorm.kernels.launches import without_values
+from fusednorm.kernels.description import Buffer, Launch, Launches, scratch
 from fusednorm.kernels.layout import Axes, ChannelView, RowView
 from fusednorm.kernels.triton import plans, row_plans
 from fusednorm.kernels.triton.cards import card_of
-from fusednorm.kernels.triton.launch import BoundKernel, Build, Launcher, TritonLaunch
-from fusednorm.kernels.triton.partials import bind_finish
+from fusednorm.kernels.triton.launch import Build, Launcher, building
+from fusednorm.kernels.triton.partials import finishing
 from fusednorm.kernels.triton.row_gradients import row_sums_kernel, rows_backward_kernel
 from fusednorm.kernels.triton.rows import rows_forward_kernel
 
-_forward, _row_sums, _backward = (
-    Launcher(rows_forward_kernel),
-    Launcher(row_sums_kernel),
-    Launcher(rows_backward_kernel),
-)
+_forward, _backward = Launcher(rows_forward_kernel), Launcher(rows_backward_kernel)
+_row_sums = Launcher(row_sums_kernel)
 _STRIDES = [f"{tensor}_{axis}" for tensor in ("dense", "x", "gate", "dy") for axis in Axes._fields]
 
 
@@ -34,89 +28,58 @@ def _numbers(norm: RowNorm, view: RowView) -> dict[str, float]:
         "eps": norm.eps,
         "largest_rstd": norm.largest_rstd,
         "weight_offset": norm.weight_offset,
-        "negative_slope": norm.activation.negative_slope,
+        "negative_slope": norm.negative_slope,
     }
 
 
-def _constants(norm: RowNorm) -> dict[str, Any]:
-    return {"CENTER": norm.center, "ACTIVATION": norm.activation.name}
+def _constants(norm: RowNorm, tiling: plans.Tiling) -> dict[str, Any]:
+    return tiling.constants | {"CENTER": norm.center, "ACTIVATION": norm.activation}
 
 
-class RowsForwardLaunch(TritonLaunch):
-    def __init__(self, norm: RowNorm, operands: RowOperands, results: RowResults) -> None:
-        super().__init__(results.stats)
-        self.norm, self.examples = norm, without_values((*operands, *results))
-        self.card, self.dtype, self.is_gated = card_of(operands.x), operands.x.dtype, operands.gate is not None
+@building
+def rows_forward(norm: RowNorm, view: RowView, given: RowOperands, results: RowResults) -> Launches:
+    tensors = (*given, *results)
 
-    def _build(self, tiling: plans.Tiling) -> Build:
-        return _forward.build(tiling.warps, self.examples, **tiling.constants, **_constants(self.norm))
+    def build_for(tiling: plans.Tiling) -> Build:
+        return _forward.build(tiling.warps, tensors, **_constants(norm, tiling))
 
-    def _schedule(self, view: RowView) -> BoundKernel:
-        config = self.card.config(row_plans.key_for("rows_forward", self.norm, self.dtype, self.is_gated, view.width))
-        tiling, build = row_plans.fitted(view, config, row_plans.forward_tiling, self._build)
-        return build.bind(tiling.columns, group_tiles=tiling.columns // view.groups, **_numbers(self.norm, view))
-
-    def __call__(
-        self, view: RowView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        gate: Tensor | None, y: Tensor, total: Tensor | None, stats: Tensor,
-    ) -> None:  # fmt: skip
-        self.schedule(view)(x, residual, weight, bias, gate, y, total, stats)
+    key = row_plans.key_for("rows_forward", norm, given.x.dtype, given.gate is not None, view.width)
+    tiling, build = row_plans.fitted(view, card_of(given.x).config(key), row_plans.forward_tiling, build_for)
+    kernel = build.bind(tiling.columns, group_tiles=tiling.columns // view.groups, **_numbers(norm, view))
+    return [Launch(kernel, tensors)]
 
 
-class _BackwardSchedule(NamedTuple):
-    sum_rows: BoundKernel | None  # for rows that are wider than a tile
-    differentiate: BoundKernel
-    finish: BoundKernel | None  # for the parameters' gradients
-    partials: int
+def _summing_rows(norm: RowNorm, view: RowView, given: RowBackwardOperands, row_sums: Buffer) -> Launch:
+    tiling, tensors = row_plans.sums_tiling(view), (*given[:-1], row_sums)
+    build = _row_sums.build(tiling.warps, tensors, **_constants(norm, tiling))
+    return Launch(build.bind(tiling.columns, **_numbers(norm, view)), tensors)
 
 
-class RowsBackwardLaunch(TritonLaunch):
-    def __init__(self, norm: RowNorm, operands: RowBackwardOperands, wanted: RowGradients) -> None:
-        super().__init__(operands.stats)
-        self.norm, self.card = norm, card_of(operands.x)
-        self.operands, self.wanted = (
-            RowBackwardOperands(*without_values(operands)),
-            RowGradients(*without_values(wanted)),
-        )
-        self.partials = None if wanted.dweight is None and wanted.dbias is None else self.operands.stats
+@building
+def rows_backward(norm: RowNorm, view: RowView, given: RowBackwardOperands, wanted: RowGradients) -> Launches:
+    card, row_sums = card_of(given.x), scratch(given.stats, 2 * view.rows)
+    sums_wanted = {"DWEIGHT": wanted.dweight is not None, "DBIAS": wanted.dbias is not None}
+    partials = scratch(given.stats) if any(sums_wanted.values()) else None
 
-    def _row_sums(self, view: RowView, tiling: plans.Tiling) -> Tensor | None:
-        return self.operands.stats if tiling.columns > view.groups and self.wanted.dx is not None else None
+    def needs_row_sums(tiling: plans.Tiling) -> bool:
+        """A row that is wider than a tile needs its sums before any of its columns can start."""
+        return tiling.columns > view.groups and wanted.dx is not None
 
-    def _build(self, view: RowView, tiling: plans.Tiling) -> Build:
-        dx, dresidual, dweight, dbias, dgate = self.wanted
-        examples = (*self.operands, dx, dresidual, dgate, self._row_sums(view, tiling), self.partials)
-        constants = tiling.constants | _constants(self.norm)
-        return _backward.build(
-            tiling.warps, examples, **constants, DWEIGHT=dweight is not None, DBIAS=dbias is not None
-        )
+    def tensors_for(tiling: plans.Tiling) -> tuple[Any, ...]:
+        return *given, wanted.dx, wanted.dresidual, wanted.dgate, row_sums if needs_row_sums(tiling) else None, partials
 
-    def _schedule(self, view: RowView) -> _BackwardSchedule:
-        norm, operands, wanted = self.norm, self.operands, self.wanted
-        is_gated = norm.activation.name is not None or operands.gate is not None
-        config = self.card.config(row_plans.key_for("rows_backward", norm, operands.x.dtype, is_gated, view.width))
-        tiling, build = row_plans.fitted(view, config, row_plans.backward_tiling, partial(self._build, view))
-        numbers, parameters = _numbers(norm, view), ChannelView(1, 1, view.groups * view.width, 1)
-        parts, sum_rows, finish = plans.parts_for(tiling, build.wave), None, None
-        if (row_sums := self._row_sums(view, tiling)) is not None:
-            own = row_plans.sums_tiling(view)
-            summing = _row_sums.build(own.warps, (*operands[:-1], row_sums), **own.constants, **_constants(norm))
-            sum_rows = summing.bind(own.columns, **numbers)
-        if self.partials is not None:
-            parts = min(parts, row_plans.most_summing_parts(view, tiling, self.card.multiprocessors))
-            finish = bind_finish(parameters, parts, self.partials, wanted.dweight, wanted.dbias, None, None)
-        differentiate = build.bind(parts * tiling.columns, parts=parts, **numbers)
-        return _BackwardSchedule(sum_rows, differentiate, finish, 2 * parts * parameters.channels)
+    def build_for(tiling: plans.Tiling) -> Build:
+        return _backward.build(tiling.warps, tensors_for(tiling), **_constants(norm, tiling), **sums_wanted)
 
-    def __call__(
-        self, view: RowView, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None,
-        stats: Tensor, dy: Tensor, dtotal: Tensor | None, dx: Tensor | None, dresidual: Tensor | None,
-        dweight: Tensor | None, dbias: Tensor | None, dgate: Tensor | None,
-    ) -> None:  # fmt: skip
-        sum_rows, differentiate, finish, count = self.schedule(view)
-        row_sums, partials = None, None if finish is None else self.scratch(count)
-        if sum_rows is not None:
-            sum_rows(x, weight, bias, gate, stats, dy, row_sums := self.scratch(2 * view.rows))
-        differentiate(x, weight, bias, gate, stats, dy, dtotal, dx, dresidual, dgate, row_sums, partials)
-        if finish is not None:
-            finish(partials, dweight, dbias, None, None)
+    is_gated = norm.activation is not None or given.gate is not None
+    key = row_plans.key_for("rows_backward", norm, given.x.dtype, is_gated, view.width)
+    tiling, build = row_plans.fitted(view, card.config(key), row_plans.backward_tiling, build_for)
+    parts = plans.parts_for(tiling, build.wave)
+    if partials is not None:
+        parts = min(parts, row_plans.most_summing_parts(view, tiling, card.multiprocessors))
+    launches = [_summing_rows(norm, view, given, row_sums)] if needs_row_sums(tiling) else []
+    launches += [Launch(build.bind(parts * tiling.columns, parts=parts, **_numbers(norm, view)), tensors_for(tiling))]
+    if partials is not None:
+        parameters = ChannelView(1, 1, view.groups * view.width, 1)
+        launches += [finishing(parameters, parts, partials, dweight=wanted.dweight, dbias=wanted.dbias)]
+    return launches
