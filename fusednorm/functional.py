@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ActivationName, ChannelOperands, RowNorm, RowOperands
+from fusednorm.kernels.contracts import ActivationName, ChannelNorm, ChannelOperands, RowNorm, RowOperands
 from fusednorm.norms import normalize
 from fusednorm.ops import checks
-from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.row_norm import modulated, moved_last
 
 __all__ = ["add_layer_norm", "add_rms_norm", "batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
@@ -21,28 +20,28 @@ def _hashable(shape: Sequence[int]) -> Any:
 
 
 def _row_norm(
-    call: RowNorm, operands: RowOperands, dim: int | None, scale: Tensor | None, shift: Tensor | None
+    norm: RowNorm, operands: RowOperands, dim: int | None, scale: Tensor | None, shift: Tensor | None
 ) -> Tensor:
     if dim is None and scale is None and shift is None:
-        return normalize(call, operands)
-    op, x, gate = call.op, operands.x, operands.gate
+        return normalize(norm, operands)
+    op, x, gate = norm.op, operands.x, operands.gate
     checks.tensors(op, **operands._asdict(), scale=scale, shift=shift)
     if dim is not None:
         checks.is_integer(op, "dim", dim)
         (dim,) = checks.reduced_dims(op, (dim,), x.dim())
-        if isinstance(call.normalized_shape, tuple) and len(call.normalized_shape) != 1:
-            raise RuntimeError(f"{op}: with dim, normalized_shape must have one size, but got {call.normalized_shape}")
+        if isinstance(norm.normalized_shape, tuple) and len(norm.normalized_shape) != 1:
+            raise RuntimeError(f"{op}: with dim, normalized_shape must have one size, but got {norm.normalized_shape}")
         x, gate, scale, shift = (moved_last(tensor, dim, x.dim()) for tensor in (x, gate, scale, shift))
         keeps_its_place = operands.x.is_contiguous() or not x.is_contiguous()
         order = (*range(dim), x.dim() - 1, *range(dim, x.dim() - 1)) if keeps_its_place else tuple(range(x.dim()))
-        call, operands = call._replace(order=order), operands._replace(x=x, gate=gate)
+        norm, operands = norm._replace(order=order), operands._replace(x=x, gate=gate)
     if scale is not None or shift is not None:
-        rank = len(checks.trailing_shape(op, x, call.normalized_shape))
+        rank = len(checks.trailing_shape(op, x, norm.normalized_shape))
         for name, tensor in ("weight", operands.weight), ("bias", operands.bias), ("scale", scale), ("shift", shift):
             if tensor is not None:
                 checks.parameter_shape(op, name, x, tensor.shape, rank, broadcasts=name in ("scale", "shift"))
-        call, operands = modulated(call, operands, scale, 1.0, shift)
-    y = normalize(call, operands)
+        norm, operands = modulated(norm, operands, scale, 1.0, shift)
+    y = normalize(norm, operands)
     return y if dim is None else y.movedim(-1, dim)
 
 
@@ -77,7 +76,7 @@ def layer_norm(
         >>> fusednorm.functional.layer_norm(torch.tensor([[1.0, 3.0]]), (2,), eps=0.0, activation="relu")
         tensor([[0., 1.]])
     """
-    call = RowNorm(
+    norm = RowNorm(
         op="layer_norm",
         normalized_shape=_hashable(normalized_shape),
         eps=eps,
@@ -85,7 +84,7 @@ def layer_norm(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return _row_norm(call, RowOperands(input, weight=weight, bias=bias, gate=gate), dim, scale, shift)
+    return _row_norm(norm, RowOperands(input, weight=weight, bias=bias, gate=gate), dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -114,7 +113,7 @@ def rms_norm(
         >>> fusednorm.functional.rms_norm(torch.tensor([[3.0, -3.0]]), (2,), torch.ones(2), weight_offset=1.0)
         tensor([[ 2., -2.]])
     """
-    call = RowNorm(
+    norm = RowNorm(
         op="rms_norm",
         normalized_shape=_hashable(normalized_shape),
         eps=cast(float, eps),
@@ -123,7 +122,7 @@ def rms_norm(
         activation=activation,
         negative_slope=negative_slope,
     )
-    return _row_norm(call, RowOperands(input, weight=weight, gate=gate), dim, scale, shift)
+    return _row_norm(norm, RowOperands(input, weight=weight, gate=gate), dim, scale, shift)
 
 
 @compat.fx_leaf
@@ -148,8 +147,8 @@ def add_layer_norm(
         True
     """
     checks.is_tensor("add_layer_norm", "residual", residual)
-    call = RowNorm(op="add_layer_norm", normalized_shape=_hashable(normalized_shape), eps=eps, out_dtype=out_dtype)
-    return normalize(call, RowOperands(input, residual, weight, bias))
+    norm = RowNorm(op="add_layer_norm", normalized_shape=_hashable(normalized_shape), eps=eps, out_dtype=out_dtype)
+    return normalize(norm, RowOperands(input, residual, weight, bias))
 
 
 @compat.fx_leaf
@@ -174,14 +173,14 @@ def add_rms_norm(
         True
     """
     checks.is_tensor("add_rms_norm", "residual", residual)
-    call = RowNorm(
+    norm = RowNorm(
         op="add_rms_norm",
         normalized_shape=_hashable(normalized_shape),
         eps=cast(float, eps),
         out_dtype=out_dtype,
         weight_offset=weight_offset,
     )
-    return normalize(call, RowOperands(input, residual, weight))
+    return normalize(norm, RowOperands(input, residual, weight))
 
 
 @compat.fx_leaf
@@ -213,8 +212,15 @@ def batch_norm(
         tensor([[0.0000],
                 [3.0000]])
     """
-    call = ChannelNormCall("batch_norm", eps, training, momentum, 0, activation, negative_slope)
-    return normalize(call, ChannelOperands(input, residual, weight, bias, running_mean, running_var))
+    norm = ChannelNorm(
+        op="batch_norm",
+        eps=eps,
+        from_input=training,
+        momentum=momentum,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return normalize(norm, ChannelOperands(input, residual, weight, bias, running_mean, running_var))
 
 
 @compat.fx_leaf
@@ -240,8 +246,10 @@ def group_norm(
         tensor([[0., 1., 1., 0.]])
     """
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
-    call = ChannelNormCall("group_norm", eps, groups=num_groups, activation=activation, negative_slope=negative_slope)
-    return normalize(call, ChannelOperands(input, None, weight, bias))
+    norm = ChannelNorm(
+        op="group_norm", eps=eps, groups=num_groups, activation=activation, negative_slope=negative_slope
+    )
+    return normalize(norm, ChannelOperands(input, None, weight, bias))
 
 
 @compat.fx_leaf
@@ -270,8 +278,15 @@ def instance_norm(
         >>> fusednorm.functional.instance_norm(x, eps=0.0, activation="leaky_relu", negative_slope=0.5)
         tensor([[[-0.5000,  1.0000]]])
     """
-    call = ChannelNormCall("instance_norm", eps, use_input_stats, momentum, 0, activation, negative_slope)
-    return normalize(call, ChannelOperands(input, None, weight, bias, running_mean, running_var))
+    norm = ChannelNorm(
+        op="instance_norm",
+        eps=eps,
+        from_input=use_input_stats,
+        momentum=momentum,
+        activation=activation,
+        negative_slope=negative_slope,
+    )
+    return normalize(norm, ChannelOperands(input, None, weight, bias, running_mean, running_var))
 
 
 for _function in layer_norm, rms_norm, batch_norm, group_norm, instance_norm:

@@ -14,11 +14,10 @@ from torch.nn import functional as F
 from torch.nn.modules import batchnorm, instancenorm, normalization
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands, RowNorm, RowOperands
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelNorm, ChannelOperands, RowNorm, RowOperands
 from fusednorm.norms import normalize
 from fusednorm.ops import checks, distributed
 from fusednorm.ops.activations import activate
-from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.passing import Passing
 from fusednorm.recompute.dropping import Recomputing
 
@@ -34,7 +33,7 @@ def operator_of(kind: type) -> str:
     return kind.__name__.removeprefix("Sync").partition("Norm")[0].lower() + "_norm"
 
 
-def _normalize(module: nn.Module, norm: RowNorm | ChannelNormCall, operands: RowOperands | ChannelOperands) -> Any:
+def _normalize(module: nn.Module, norm: RowNorm | ChannelNorm, operands: RowOperands | ChannelOperands) -> Any:
     # A compiler's graph finds the mark by itself.
     if torch.compiler.is_dynamo_compiling() or compat.RECOMPUTES not in module.__dict__:
         return normalize(norm, operands)
@@ -141,7 +140,7 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
-        call = RowNorm(
+        norm = RowNorm(
             op="layer_norm" if residual is None else "add_layer_norm",
             normalized_shape=self.normalized_shape,
             eps=self.eps,
@@ -149,7 +148,7 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
             activation=activation.name,
             negative_slope=activation.negative_slope,
         )
-        return _normalize(self, call, RowOperands(x, residual, self.weight, self.bias))
+        return _normalize(self, norm, RowOperands(x, residual, self.weight, self.bias))
 
 
 class RMSNorm(_RowNorm, normalization.RMSNorm):
@@ -196,7 +195,7 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
         return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _fused(self, x: Tensor, activation: Activation, residual: Tensor | None = None) -> Any:
-        call = RowNorm(
+        norm = RowNorm(
             op="rms_norm" if residual is None else "add_rms_norm",
             normalized_shape=self.normalized_shape,
             eps=self.eps,  # type: ignore[arg-type]
@@ -205,7 +204,7 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
             activation=activation.name,
             negative_slope=activation.negative_slope,
         )
-        return _normalize(self, call, RowOperands(x, residual, self.weight))
+        return _normalize(self, norm, RowOperands(x, residual, self.weight))
 
 
 class LayerNormWithOptions(LayerNorm):
@@ -240,10 +239,15 @@ class GroupNorm(Fused, normalization.GroupNorm):
         return self._scripted(input) if torch.jit.is_scripting() else self._run(input)
 
     def _fused(self, x: Tensor, activation: Activation) -> Tensor:
-        call = ChannelNormCall(
-            "group_norm", self.eps, True, 0.0, self.num_groups, *activation, None, self._contiguous_on_cuda
+        norm = ChannelNorm(
+            op="group_norm",
+            eps=self.eps,
+            groups=self.num_groups,
+            activation=activation.name,
+            negative_slope=activation.negative_slope,
+            torchs_layout=self._contiguous_on_cuda,
         )
-        return _normalize(self, call, ChannelOperands(x, None, self.weight, self.bias))
+        return _normalize(self, norm, ChannelOperands(x, None, self.weight, self.bias))
 
 
 class FusedInstanceNorm(Fused, compat.InstanceNormBase):
@@ -264,10 +268,16 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
         return self._torch_norm(input)
 
     def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
-        from_input = self.training or not self.track_running_stats
-        call = ChannelNormCall("instance_norm", self.eps, from_input, self.momentum or 0.0, 0, *activation)
+        norm = ChannelNorm(
+            op="instance_norm",
+            eps=self.eps,
+            from_input=self.training or not self.track_running_stats,
+            momentum=self.momentum or 0.0,
+            activation=activation.name,
+            negative_slope=activation.negative_slope,
+        )
         return _normalize(
-            self, call, ChannelOperands(x, None, self.weight, self.bias, self.running_mean, self.running_var)
+            self, norm, ChannelOperands(x, None, self.weight, self.bias, self.running_mean, self.running_var)
         )
 
     def _fused(self, x: Tensor, activation: Activation) -> Tensor:
@@ -320,9 +330,16 @@ def run_batch_norm(
         mean = var = None
     if momentum is None and counter is None:
         momentum = 0.0
-    training = training or (mean is None and var is None)
-    call = ChannelNormCall("batch_norm", module.eps, training, momentum, 0, *activation, ranks)
-    return _normalize(module, call, ChannelOperands(x, residual, module.weight, module.bias, mean, var, counter))
+    norm = ChannelNorm(
+        op="batch_norm",
+        eps=module.eps,
+        from_input=training or (mean is None and var is None),
+        momentum=momentum,
+        activation=activation.name,
+        negative_slope=activation.negative_slope,
+        ranks=ranks,
+    )
+    return _normalize(module, norm, ChannelOperands(x, residual, module.weight, module.bias, mean, var, counter))
 
 
 class FusedBatchNorm(Fused, compat.BatchNormBase):

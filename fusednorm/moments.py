@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.ops import checks
-from fusednorm.ops.calls import MomentsCall
-from fusednorm.ops.moments import moments
+from fusednorm.ops.moment_passes import MomentOperands, Moments
+from fusednorm.ops.moments import spread_and_mean
 from fusednorm.ops.plans import wants_grad
 
 Dims = int | Sequence[int] | None
@@ -42,7 +42,8 @@ def _spread_and_mean(
     listed = tuple(dim) if isinstance(dim, tuple | list) else (dim,)
     for entry in listed:
         checks.is_integer(op, "each dim", entry)
-    return moments(MomentsCall(op, listed, _correction(op, unbiased, correction), keepdim), x)
+    moments = Moments(op=op, dims=listed, correction=_correction(op, unbiased, correction), keepdim=keepdim)
+    return spread_and_mean(moments, MomentOperands(x))
 
 
 def _into(op: str, out: Tensor | None, result: Tensor) -> Tensor:

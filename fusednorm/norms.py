@@ -7,16 +7,15 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.graph.for_compilers import fuse_converted
-from fusednorm.kernels.contracts import RowNorm
+from fusednorm.kernels.contracts import ChannelNorm, RowNorm
 from fusednorm.ops import dispatch, distributed, traced
-from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.channel_norm import channel_norm
 from fusednorm.ops.row_norm import can_run_on_shards, row_norm
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-def normalize(norm: RowNorm | ChannelNormCall, operands: Any) -> Any:
+def normalize(norm: RowNorm | ChannelNorm, operands: Any) -> Any:
     """Returns y, and updates any buffers. A row norm with a residual returns y and the sum."""
     if _is_dynamo_compiling():
         return _under_dynamo(norm, operands)
@@ -45,7 +44,7 @@ def _can_be_one_node(operands: Any) -> bool:
     return dispatch.may_run_kernels(operands.x, tensors) and _tell_dynamo() and ask_for_fusion()
 
 
-def _under_dynamo(norm: RowNorm | ChannelNormCall, operands: Any) -> Any:
+def _under_dynamo(norm: RowNorm | ChannelNorm, operands: Any) -> Any:
     """Makes the call one node if it may run the kernels. Otherwise Dynamo traces its plan."""
     if _can_be_one_node(operands):
         options = [tuple(option) if isinstance(option, tuple) else option for option in norm]

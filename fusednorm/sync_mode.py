@@ -5,9 +5,8 @@ from typing import Any
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fusednorm.kernels.contracts import ChannelOperands
+from fusednorm.kernels.contracts import ChannelNorm, ChannelOperands
 from fusednorm.norms import normalize
-from fusednorm.ops.calls import ChannelNormCall
 
 
 class Synchronising(TorchFunctionMode):
@@ -19,8 +18,10 @@ class Synchronising(TorchFunctionMode):
         self, input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
         training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
     ) -> Any:  # fmt: skip
-        call = ChannelNormCall("batch_norm", eps, training, momentum, ranks=self.ranks if training else None)
-        return normalize(call, ChannelOperands(input, None, weight, bias, running_mean, running_var))
+        norm = ChannelNorm(
+            op="batch_norm", eps=eps, from_input=training, momentum=momentum, ranks=self.ranks if training else None
+        )
+        return normalize(norm, ChannelOperands(input, None, weight, bias, running_mean, running_var))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -15,13 +15,11 @@ from triton.backends.compiler import GPUTarget
 import fusednorm
 from cases import CASES
 from fusednorm import functional as fn
-from fusednorm import kernels
-from fusednorm.kernels.contracts import ChannelNorm, RebuildOperands, Source
-from fusednorm.kernels.layout import norm_view
+from fusednorm.kernels.contracts import NO_ACTIVATION, STATE_PLANES, ChannelNorm, RebuildOperands
 from fusednorm.kernels.triton import cards
 from fusednorm.kernels.triton.configs import Key
 from fusednorm.kernels.triton.launch import Build, direct_devices
-from fusednorm.ops import dispatch
+from fusednorm.ops import channels, dispatch
 from fusednorm.ops.plans import forget_plans
 from helpers import ARRANGEMENTS, BF16, F16, F32, F64, as_tuple, channels_last
 
@@ -121,8 +119,8 @@ def every_option():
     huge = torch.empty(2**11, 2**10, 2**10 + 8, dtype=BF16)  # never touched, so never resident
     differentiate(lambda x: fn.batch_norm(x, None, None, training=True), huge)
     differentiate(lambda x: fusednorm.var(x, (0, 2)), huge)
-    given, view = RebuildOperands(huge, None, None, None, weight), norm_view(huge.shape, huge.stride(), 0)
-    kernels.load("triton").channels_rebuild(ChannelNorm(Source.STATS), True, given, huge)(view, *given, huge)
+    given = RebuildOperands(huge, None, None, None, torch.empty(STATE_PLANES, huge.shape[1]))
+    channels.rebuilding(ChannelNorm("batch_norm", 1e-5, backend="triton"), NO_ACTIVATION, given)(given)
 
 
 class StubLauncher:

@@ -35,6 +35,7 @@ PRIMITIVES = [
     "moments_backward",
     "merge",
     "channels_forward",
+    "channels_normalize",
     "channels_backward",
     "channel_sums",
     "channel_dx",
@@ -53,17 +54,12 @@ def watch_primitives(name):
     backend = kernels.load(name)
     for primitive in PRIMITIVES:
 
-        def plan(*args, primitive=primitive, planner=getattr(backend, primitive)):  # noqa: B008
-            launch = planner(*args)
-            if isinstance(launch, list):
-                return [Launch(lambda _: [calls.append(primitive) for calls in _watchers], [None]), *launch]
-
-            def watched(*tensors):
+        def plan(*args, primitive=primitive, planner=getattr(backend, primitive), **options):  # noqa: B008
+            def report(_):
                 for calls in _watchers:
                     calls.append(primitive)
-                return launch(*tensors)
 
-            return watched
+            return [Launch(report, [None]), *planner(*args, **options)]
 
         setattr(backend, primitive, plan)
     forget_plans()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fusednorm import compat
-from fusednorm.ops.calls import ChannelNormCall
+from fusednorm.kernels.contracts import ChannelNorm
 from fusednorm.ops.traced import decoded, fused_norm
 
 _AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift concat"
@@ -66,7 +66,7 @@ def updated_statistics(node: fx.Node) -> list[Any] | None:
     """Of a norm, which has no other effect; None for any other call. A collective counts as an update."""
     if node.target is fused_norm:
         call, operands = decoded(*cast(Any, node.args))
-        if not (isinstance(call, ChannelNormCall) and call.from_input):
+        if not (isinstance(call, ChannelNorm) and call.from_input):
             return []
         updates = [
             buffer for buffer in (operands.running_mean, operands.running_var, operands.batches) if buffer is not None

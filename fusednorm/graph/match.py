@@ -11,9 +11,8 @@ from torch.nn import functional as F
 
 from fusednorm import compat
 from fusednorm.graph.nodes import Node, is_constant, nodes_in
-from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelOperands
+from fusednorm.kernels.contracts import NO_ACTIVATION, Activation, ChannelNorm, ChannelOperands
 from fusednorm.moments import NUMPY_NAMES
-from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.checks import FLOATS
 from fusednorm.ops.traced import decoded, fused_norm
 
@@ -37,7 +36,7 @@ class Match:
     core: Node
     last: Node
     # For the channel norms. Their activation and residual are the match's own.
-    call: ChannelNormCall | None = None
+    call: ChannelNorm | None = None
     channel_operands: Any = None  # `ChannelOperands` of nodes
     activation: Activation = NO_ACTIVATION
     # For the row norms: (x̂ * weight + bias) * scale + shift, over `dims`.
@@ -231,13 +230,13 @@ def _operator(node: Node) -> Match | None:
     if not (is_float(x) and has_valid_eps):
         return None
     if node.name not in ("layer_norm", "rms_norm"):
-        call = ChannelNormCall(
-            node.name,
-            eps,
+        call = ChannelNorm(
+            op=node.name,
+            eps=eps,
             from_input=arguments.get("training", arguments.get("use_input_stats", True)),
             momentum=arguments.get("momentum", 0.0),
             groups=arguments.get("num_groups", 0),
-            contiguous_on_cuda=node.name == "group_norm",
+            torchs_layout=node.name == "group_norm",
         )
         operands = ChannelOperands(cast(Any, x), **{name: arguments.get(name) for name in _BY_CHANNEL})
         return Match(node.name, x, node, node, call, operands)
@@ -253,7 +252,7 @@ def _own_call(node: Node) -> Match | None:
     if node.function is not fused_norm or not is_float(node):
         return None
     call, operands = decoded(*node.args)
-    if isinstance(call, ChannelNormCall):
+    if isinstance(call, ChannelNorm):
         match = Match(call.op, operands.x, node, node, call, operands, residual=operands.residual)
     elif is_constant((call.eps, call.weight_offset)) and not call.order:
         dims = tuple(range(operands.x.value.dim() - len(call.normalized_shape), operands.x.value.dim()))
@@ -313,7 +312,7 @@ def _frozen_batch_norm(core: Node, x: Any, eps: float, **by_channel: Any) -> Mat
     parts: dict[str, Any] = {name: _unshaped(part) for name, part in by_channel.items()}
     if any(part.function is not None or part.needs_gradient for part in (parts["running_mean"], parts["running_var"])):
         return None
-    call = ChannelNormCall("batch_norm", eps, from_input=False)
+    call = ChannelNorm(op="batch_norm", eps=eps, from_input=False)
     return Match("frozen_batch_norm", x, core, core, call, ChannelOperands(cast(Any, x), **parts))
 
 

@@ -1,12 +1,10 @@
 """What a back end offers.
 
-A primitive plans a launch from examples of its tensors, of which it keeps nothing but dtypes and the device.
-The launch then takes a view, which holds the sizes, and tensors like the examples, in the order of the records' fields:
-operands first, then results.
+A primitive takes a norm's options, a view that holds the sizes, the operands, and buffers for the results. It runs
+nothing: it returns the launches that would fill those buffers, for a `Replay` to run on any operands like these.
 
-Callers check sizes and allocate results. Tensors arrive dense, and all those of the input's shape share its
-memory order, but for those to which a `RowView` gives strides. An operand that is None is absent, and a result
-that is None is not wanted.
+Callers check sizes. Tensors arrive dense, and all those of the input's shape share its memory order, but for those to
+which a `RowView` gives strides. An operand that is None is absent, and a result that is None is not wanted.
 
 A Welford state is five planes, [5, n]: count, hi, lo, m2, scale. The mean is hi + lo, and m2 is the sum of
 squared deviations from it, each first multiplied by `scale`. `hi` is always finite, so `lo` carries an infinite
@@ -14,19 +12,17 @@ or NaN mean.
 
 A checksum is a sum, modulo 2**32, of one term for each value of a dense tensor. The term mixes the value's bits with
 its place in memory, one to one, so any single change shows, and so do values that swap places. All NaNs count as one
-value and so do both zeros, since their bits depend on the code that made them. A launch returns the checksum as an
-int64 tensor of parts that add up to it.
+value and so do both zeros, since their bits depend on the code that made them. A primitive leaves it in the last tensor
+of its last launch, as int64 parts that add up to it.
 """
 
 import math
-from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
 
 from fusednorm.kernels.description import Buffer, Launches
-from fusednorm.kernels.launches import Launch
 from fusednorm.kernels.layout import ChannelView, RowView
 
 ActivationName = Literal["relu", "silu", "gelu", "gelu_tanh", "relu6", "leaky_relu", "hardswish", "sigmoid"]
@@ -52,20 +48,6 @@ class Activation(NamedTuple):
 
 
 NO_ACTIVATION = Activation()
-
-
-class ChannelGradients(NamedTuple):
-    dx: Tensor | None
-    dresidual: Tensor | None
-    dweight: Tensor | None
-    dbias: Tensor | None
-
-
-class ChannelSums(NamedTuple):
-    sums: Tensor  # [2, statistics]: of g and of g * x̂, where g is the gradient of x̂
-    dresidual: Tensor | None
-    dweight: Tensor | None
-    dbias: Tensor | None
 
 
 class RowNorm(NamedTuple):
@@ -150,43 +132,52 @@ class Report(NamedTuple):
     counts: bool = False  # the count of batches goes up by one instead, and `momentum` holds
 
 
-class MomentTensors(NamedTuple):
-    x: Tensor  # or, for a merge, the states of several ranks: [ranks, planes, n]
-    batches: Tensor | None
-    mean: Tensor | None
-    spread: Tensor | None
-    stats: Tensor | None  # the merged state. `moments` can do without, for up to SHORT_REDUCTION values
+class Reported(NamedTuple):
+    """Where a `Report` goes."""
+
+    batches: Tensor | None = None
+    mean: Tensor | Buffer | None = None
+    spread: Tensor | Buffer | None = None
+    stats: Buffer | None = None  # the merged state. `moments` can do without, for up to SHORT_REDUCTION values
 
 
-class MomentGradientTensors(NamedTuple):
+class MomentBackwardOperands(NamedTuple):
     x: Tensor
     stats: Tensor | None  # if forward kept none, x is measured again
-    dspread: Tensor | None  # this and dmean are in the order of the view's statistics
+    dspread: Tensor | None  # for the kernels, this and dmean are in the order of the view's statistics
     dmean: Tensor | None
-    dx: Tensor
-
-
-class Source(Enum):
-    """Where a channel norm's statistics come from."""
-
-    BATCH = auto()  # x, whose state fills `stats` and is blended into any running statistics
-    RUNNING = auto()  # the running statistics, which are constants, and are copied to `stats`
-    STATS = auto()  # `stats`, which is filled already
 
 
 class ChannelNorm(NamedTuple):
-    """y = activation(x̂ * weight + bias + residual)."""
+    """y = activation(x̂ * weight + bias + residual), for BatchNorm, GroupNorm and InstanceNorm.
 
-    source: Source
-    eps: float = 0.0
-    activation: Activation = NO_ACTIVATION
-    momentum: float = 0.0
-    counts: bool = False
-    keeps_stats: bool = True  # a CPU can do without, for groups of up to SHORT_GROUP values
+    The planner checks a caller's record, and completes it.
+    """
+
+    op: str  # the public function's name
+    eps: float
+    from_input: bool = True  # whether the statistics are the input's, which are then blended into any running ones
+    momentum: float | None = 0.0  # with None, the count of batches sets the rate
+    groups: int = 0  # 0 for BatchNorm
+    activation: str | None = None
+    negative_slope: float = 0.01
+    ranks: str | None = None  # the process group that shares BatchNorm's statistics
+    torchs_layout: bool = False  # whether GroupNorm's result must lie as torch's does, and not as its input does
+    order: tuple[int, ...] = ()  # of the result's dimensions in memory, outermost first; by default, torch's
+    out_dtype: torch.dtype | None = None
+    # Only the planner sets these.
+    backend: str = ""
+    counts: bool = False  # the kernel adds one to the count of batches
+    keeps_stats: bool = True  # else backward measures x again, as a CPU can for groups of up to SHORT_GROUP values
+    copies_input: bool = False  # each pass copies x into `order`, so that the node saves the original, as torch's does
+
+    @property
+    def applied(self) -> Activation:
+        return Activation(self.activation, self.negative_slope)
 
     @property
     def report(self) -> Report:
-        return Report(blend=True, momentum=self.momentum, eps=self.eps, counts=self.counts)
+        return Report(blend=True, momentum=self.momentum or 0.0, eps=self.eps, counts=self.counts)
 
 
 class ChannelOperands(NamedTuple):
@@ -200,8 +191,8 @@ class ChannelOperands(NamedTuple):
 
 
 class ChannelResults(NamedTuple):
-    y: Tensor
-    stats: Tensor
+    y: Buffer
+    stats: Buffer
 
 
 class RebuildOperands(NamedTuple):
@@ -222,19 +213,33 @@ class ChannelBackwardOperands(NamedTuple):
     dy: Tensor
 
 
-def holds_gated_gradient(norm: ChannelNorm, given: ChannelBackwardOperands, dresidual: Tensor | None) -> bool:
+class ChannelGradients(NamedTuple):
+    dx: Buffer | None
+    dresidual: Buffer | None = None
+    dweight: Buffer | None = None
+    dbias: Buffer | None = None
+
+
+class ChannelSums(NamedTuple):
+    sums: Buffer  # [2, statistics]: of g and of g * x̂, where g is the gradient of x̂
+    dresidual: Buffer | None
+    dweight: Buffer | None
+    dbias: Buffer | None
+
+
+def holds_gated_gradient(norm: ChannelNorm, given: ChannelBackwardOperands, dresidual: Buffer | None) -> bool:
     """Whether `dresidual` will hold dy behind the activation, unrounded. Making dx from it then saves a pass."""
     if dresidual is None:
         return False
     return dresidual.dtype == given.stats.dtype or (
-        norm.activation.name in ("relu", "relu6") and dresidual.dtype == given.dy.dtype
+        norm.activation in ("relu", "relu6") and dresidual.dtype == given.dy.dtype
     )
 
 
 def needs_gradient_sums(norm: ChannelNorm, wanted: ChannelGradients) -> bool:
     """Whether backward takes the sweep that sums dy, which is also the one that writes `dresidual`."""
     others = (wanted.dresidual, wanted.dweight, wanted.dbias)
-    return norm.source is not Source.RUNNING or any(gradient is not None for gradient in others)
+    return norm.from_input or any(gradient is not None for gradient in others)
 
 
 class Backend(Protocol):
@@ -257,31 +262,47 @@ class Backend(Protocol):
         self, norm: RowNorm, view: ChannelView, given: RowBackwardOperands, wanted: RowGradients
     ) -> Launches: ...
 
-    def moments(self, report: Report, tensors: MomentTensors) -> Launch:
+    def moments(self, report: Report, view: ChannelView, x: Tensor, reported: Reported) -> Launches:
         """It does not blend, and takes no count of batches."""
 
-    def moments_backward(self, report: Report, tensors: MomentGradientTensors) -> Launch: ...
+    def moments_backward(
+        self, report: Report, view: ChannelView, given: MomentBackwardOperands, dx: Buffer
+    ) -> Launches: ...
 
-    def merge(self, report: Report, tensors: MomentTensors) -> Launch:
-        """Pools the ranks' states in a fixed order. In place of a view, it takes the numbers of ranks and of slots."""
+    def merge(self, report: Report, ranks: int, slots: int, states: Tensor, reported: Reported) -> Launches:
+        """Pools the ranks' states, [ranks, planes, slots], in a fixed order."""
 
-    def channels_forward(self, norm: ChannelNorm, given: ChannelOperands, results: ChannelResults) -> Launch: ...
+    def channels_forward(
+        self, norm: ChannelNorm, view: ChannelView, given: ChannelOperands, results: ChannelResults
+    ) -> Launches:
+        """It fills `stats` with the input's state, or with a copy of the running statistics."""
+
+    def channels_normalize(
+        self, norm: ChannelNorm, view: ChannelView, given: ChannelOperands, results: ChannelResults
+    ) -> Launches:
+        """The second half of `channels_forward`, for `stats` that `merge` has filled."""
 
     def channels_backward(
-        self, norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelGradients
-    ) -> Launch: ...
+        self, norm: ChannelNorm, view: ChannelView, given: ChannelBackwardOperands, wanted: ChannelGradients
+    ) -> Launches: ...
 
-    def channel_sums(self, norm: ChannelNorm, given: ChannelBackwardOperands, wanted: ChannelSums) -> Launch:
+    def channel_sums(
+        self, norm: ChannelNorm, view: ChannelView, given: ChannelBackwardOperands, wanted: ChannelSums
+    ) -> Launches:
         """The first half of `channels_backward`, so that ranks can add up their sums in between."""
 
-    def channel_dx(self, norm: ChannelNorm, given: ChannelBackwardOperands, sums: Tensor, dx: Tensor) -> Launch:
+    def channel_dx(
+        self, norm: ChannelNorm, view: ChannelView, given: ChannelBackwardOperands, sums: Tensor, dx: Buffer
+    ) -> Launches:
         """The second half."""
 
-    def checksum(self, x: Tensor, y: Tensor | None) -> Launch:
-        """Of x; or of y, to which it first casts x. Neither may then be float64. Its view is the count."""
+    def checksum(self, x: Tensor, y: Buffer | None) -> Launches:
+        """Of x; or of y, to which it first casts x. Neither may then be float64."""
 
-    def channels_rebuild(self, norm: ChannelNorm, stepwise: bool, given: RebuildOperands, y: Tensor) -> Launch:
-        """Writes y from statistics that are known, and returns its checksum.
+    def channels_rebuild(
+        self, norm: ChannelNorm, view: ChannelView, given: RebuildOperands, y: Buffer, stepwise: bool
+    ) -> Launches:
+        """Writes y from statistics that are known, and takes its checksum.
 
         If `stepwise`, it rounds to y's dtype after the norm and after the addition, as separate operators do.
         """

@@ -50,6 +50,11 @@ def new_checksum(device: torch.device, parts: int = 1) -> Buffer:
     return Buffer((parts,), (1,), torch.int64, device)
 
 
+def checksum_of(launches: Launches) -> Any:
+    """Returns the buffer in which a primitive leaves its checksum."""
+    return launches[-1].tensors[-1]
+
+
 def dtypes_of(tensors: Iterable[Tensor | Buffer | None]) -> tuple[torch.dtype | None, ...]:
     return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
 

@@ -1,12 +1,11 @@
 """The passes of BatchNorm and GroupNorm, with an optional residual and activation."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusednorm import compat, kernels
+from fusednorm import kernels
 from fusednorm.kernels.contracts import (
     COUNT,
     HI,
@@ -21,46 +20,15 @@ from fusednorm.kernels.contracts import (
     ChannelOperands,
     ChannelResults,
     RebuildOperands,
-    Source,
 )
-from fusednorm.kernels.launches import SIZES_KEPT
-from fusednorm.kernels.layout import (
-    ChannelView,
-    Strides,
-    accumulator,
-    has_strides,
-    norm_view,
-    order_of,
-    strides_in_order,
-)
+from fusednorm.kernels.description import Buffer, Copies, Launches, checksum_of, dense
+from fusednorm.kernels.layout import ChannelView, Strides, accumulator, has_strides, norm_view, strides_in_order
 from fusednorm.ops import checks, reference
-from fusednorm.ops.calls import ChannelNormCall
-from fusednorm.ops.custom_ops import CustomOp
-from fusednorm.ops.launching import are_contiguous, contiguous, examples_of, laid_out, launch_scope, refuse
+from fusednorm.ops.passes import Pass
+from fusednorm.ops.replay import Replay
 
-# The passes keep state for each channel of each sample, which a plane this small does not pay for.
-SMALL_PLANE = {"cpu": 64, "triton": 2}
-
-
-class ChannelSpec(NamedTuple):
-    op: str
-    groups: int  # 0 for BatchNorm
-    eps: float
-    activation: str | None
-    negative_slope: float
-    out_dtype: torch.dtype
-    backend: str
-    order: tuple[int, ...]  # of the result's dimensions in memory; with none, it is like the input
-    frozen: bool = False  # normalise by the running statistics, and not by the input's
-    momentum: float = 0.0
-    counts: bool = False  # the kernel adds one to the count of batches
-    ranks: str | None = None  # the process group that shares the statistics
-    keeps_stats: bool = True  # else backward measures x again
-    copies_input: bool = False  # each pass copies x into `order`, so that the node saves the original, as torch's does
-
-    @property
-    def applied(self) -> Activation:
-        return Activation(self.activation, self.negative_slope)
+# Without this tag Inductor restores eager's strides, which puts a transpose on each side of the op.
+ANY_LAYOUT = [torch.Tag.flexible_layout]
 
 
 class Wanted(NamedTuple):
@@ -72,209 +40,147 @@ class Wanted(NamedTuple):
     dbias_dtype: torch.dtype | None
 
 
-def new_like_input(x: Tensor, spec: ChannelSpec, dtype: torch.dtype) -> Tensor:
-    """Returns a dense tensor. If a compiler hands over x in another order than planned, that is kept if it can be."""
-    strides = strides_in_order(x.shape, spec.order)
-    if spec.order and (spec.copies_input or has_strides(x, strides)):
-        return x.new_empty_strided(x.shape, strides, dtype=dtype)
-    if spec.groups and not (x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()):
-        return x.new_empty(x.shape, dtype=dtype)
-    return torch.empty_like(x, dtype=dtype)
+def strides_for(x: Tensor, norm: ChannelNorm) -> Strides:
+    """Of all the tensors of x's shape. If a compiler hands over x in another order than planned, that may be kept."""
+    strides = strides_in_order(x.shape, norm.order)
+    if norm.order and (norm.copies_input or has_strides(x, strides)):
+        return strides
+    if norm.groups and not (x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()):
+        return strides_in_order(x.shape, range(x.dim()))
+    return torch.empty_like(x, device="meta").stride()
 
 
-def stats_shape(shape: tuple[int, ...], spec: ChannelSpec) -> tuple[int, int]:
-    if not spec.keeps_stats:
+def like_input(x: Tensor, strides: Strides, dtype: torch.dtype) -> Buffer:
+    return Buffer(tuple(x.shape), strides, dtype, x.device)
+
+
+def stats_shape(shape: tuple[int, ...], norm: ChannelNorm) -> tuple[int, int]:
+    if not norm.keeps_stats:
         return STATE_PLANES, 0
-    return STATE_PLANES, shape[0] * spec.groups if spec.groups else shape[1]
+    return STATE_PLANES, shape[0] * norm.groups if norm.groups else shape[1]
 
 
-def norm_of(spec: ChannelSpec) -> ChannelNorm:
-    source = Source.RUNNING if spec.frozen else Source.BATCH
-    return ChannelNorm(source, spec.eps, spec.applied, spec.momentum, spec.counts, spec.keeps_stats)
+def _check_channels(op: str, x: Tensor, norm: ChannelNorm, **by_channel: Tensor | None) -> None:
+    if norm.groups > 0 and x.shape[1] % norm.groups:
+        checks.groups(x, norm.groups)
+    checks.operands(op, x, (x.shape[1],), **by_channel)
 
 
-def check_forward(operands: ChannelOperands, spec: ChannelSpec | ChannelNormCall) -> None:
-    op, (x, residual, weight, bias, running_mean, running_var, _) = spec.op, operands
-    checks.operands(op, x, (x.shape[1],), weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
-    checks.operands(op, x, x.shape, residual=residual)
+def check_forward(operands: ChannelOperands, norm: ChannelNorm) -> None:
+    x, residual, weight, bias, running_mean, running_var, _ = operands
+    _check_channels(norm.op, x, norm, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+    checks.operands(norm.op, x, x.shape, residual=residual)
 
 
-def allocate_forward(operands: ChannelOperands, spec: ChannelSpec) -> ChannelResults:
-    check_forward(operands, spec)
+def allocate_forward(operands: ChannelOperands, norm: ChannelNorm) -> ChannelResults:
+    check_forward(operands, norm)
     x = operands.x
     return ChannelResults(
-        y=new_like_input(x, spec, spec.out_dtype),
-        stats=x.new_empty(stats_shape(x.shape, spec), dtype=accumulator(x.dtype)),
+        y=like_input(x, strides_for(x, norm), norm.out_dtype or x.dtype),
+        stats=dense(stats_shape(x.shape, norm), accumulator(x.dtype), x.device),
     )
 
 
-def check_backward(operands: ChannelBackwardOperands, spec: ChannelSpec) -> None:
-    x, residual, weight, bias, stats, dy = operands
-    op = f"{spec.op}_backward"
-    checks.saved(op, x, dy.shape, stats, stats_shape(dy.shape, spec))
-    checks.operands(op, x, (x.shape[1],), weight=weight, bias=bias)
-    checks.operands(op, x, x.shape, residual=residual, dy=dy)
+def arranged_forward(
+    operands: ChannelOperands, y: Buffer, norm: ChannelNorm
+) -> tuple[Copies, ChannelView, ChannelOperands]:
+    """Returns the operands as the kernels read them, after the copies. Buffers that are updated need none."""
+    copies = Copies()
+    given = ChannelOperands(
+        x=copies.laid_out(operands.x, y.strides),
+        residual=copies.laid_out(operands.residual, y.strides),
+        weight=copies.contiguous(operands.weight),
+        bias=copies.contiguous(operands.bias),
+        running_mean=copies.contiguous(operands.running_mean),
+        running_var=copies.contiguous(operands.running_var),
+        batches=operands.batches,
+    )
+    return copies, norm_view(y.shape, y.strides, norm.groups), given
 
 
-def allocate_backward(operands: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> ChannelGradients:
-    check_backward(operands, spec)
-    x = operands.x
+def _describe_forward(operands: ChannelOperands, results: ChannelResults, norm: ChannelNorm) -> Launches:
+    copies, view, given = arranged_forward(operands, results.y, norm)
+    return copies + kernels.load(norm.backend).channels_forward(norm, view, given, results)
 
-    def like_input(dtype: torch.dtype | None) -> Tensor | None:
-        return None if dtype is None else new_like_input(x, spec, dtype)
 
-    def by_channel(dtype: torch.dtype | None) -> Tensor | None:
-        return None if dtype is None else x.new_empty(x.shape[1], dtype=dtype)
+def check_backward(operands: ChannelBackwardOperands, norm: ChannelNorm) -> None:
+    op, x = f"{norm.op}_backward", operands.x
+    checks.saved(op, x, operands.dy.shape, operands.stats, stats_shape(operands.dy.shape, norm))
+    _check_channels(op, x, norm, weight=operands.weight, bias=operands.bias)
+    checks.operands(op, x, x.shape, residual=operands.residual, dy=operands.dy)
 
+
+def allocate_backward(operands: ChannelBackwardOperands, norm: ChannelNorm, wanted: Wanted) -> ChannelGradients:
+    check_backward(operands, norm)
+    x, strides = operands.x, strides_for(operands.x, norm)
     return ChannelGradients(
-        dx=like_input(wanted.dx_dtype),
-        dresidual=like_input(wanted.dresidual_dtype),
-        dweight=by_channel(wanted.dweight_dtype),
-        dbias=by_channel(wanted.dbias_dtype),
+        dx=wanted.dx_dtype and like_input(x, strides, wanted.dx_dtype),
+        dresidual=wanted.dresidual_dtype and like_input(x, strides, wanted.dresidual_dtype),
+        dweight=wanted.dweight_dtype and dense(x.shape[1:2], wanted.dweight_dtype, x.device),
+        dbias=wanted.dbias_dtype and dense(x.shape[1:2], wanted.dbias_dtype, x.device),
     )
 
 
-class Geometry(NamedTuple):
-    """How the kernels walk tensors of one shape."""
-
-    view: ChannelView
-    shape: tuple[int, ...]
-    strides: Strides  # of every tensor of that shape
-    stats_shape: tuple[int, int]
-
-
-class ChannelPass:
-    def __init__(self, name: str, x: Tensor, spec: ChannelSpec, *by_channel: Tensor | None) -> None:
-        self.spec, self.scope, self.empty = spec, launch_scope(name, x.device), compat.empty_strided(x.device)
-        self.has_strided_parameters, self.stats_dtype = not are_contiguous(*by_channel), accumulator(x.dtype)
-        self.geometry, self.backend = lru_cache(SIZES_KEPT)(self._geometry), kernels.load(spec.backend)
-        self.channels = x.shape[1] if any(tensor is not None for tensor in by_channel) else None
-        result = new_like_input(torch.empty_strided(x.shape, x.stride(), device="meta"), spec, x.dtype)
-        self.order = order_of(result)
-        # A dimension of size 1 may have any stride, and torch's result may keep it. Such a plan serves one shape.
-        is_usual = result.stride() == strides_in_order(x.shape, self.order) or not x.numel()
-        self.odd_strides = None if is_usual else result.stride()
-
-    def _geometry(self, size: torch.Size) -> Geometry | None:
-        """Returns None if the parameters or the groups do not suit that shape."""
-        shape = tuple(size)
-        if self.channels not in (None, shape[1]) or shape[1] % (self.spec.groups or 1):
-            return None
-        strides = self.odd_strides or strides_in_order(shape, self.order)
-        return Geometry(norm_view(shape, strides, self.spec.groups), shape, strides, stats_shape(shape, self.spec))
-
-    def arranged(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor
-    ) -> tuple[Geometry, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:
-        """Returns the geometry, and then backward's operands as the kernels read them."""
-        size = x.shape
-        geometry = self.geometry(size)
-        is_alike = dy.shape == size and (residual is None or residual.shape == size)
-        if geometry is None or not is_alike or stats.shape != geometry.stats_shape:
-            refuse(check_backward, ChannelBackwardOperands(x, residual, weight, bias, stats, dy), self.spec)
-        strides = geometry.strides
-        if residual is not None:
-            residual = laid_out(residual, strides)
-        if self.has_strided_parameters:
-            weight, bias = contiguous(weight, bias)
-        laid_out_x = laid_out(x, strides)
-        laid_out_dy = laid_out_x if dy is x else laid_out(dy, strides)
-        return geometry, laid_out_x, residual, weight, bias, stats.contiguous(), laid_out_dy
+def arranged_backward(
+    operands: ChannelBackwardOperands, norm: ChannelNorm
+) -> tuple[Copies, ChannelView, ChannelBackwardOperands]:
+    """Returns the operands as the kernels read them, after the copies."""
+    copies, strides = Copies(), strides_for(operands.x, norm)
+    given = ChannelBackwardOperands(
+        x=copies.laid_out(operands.x, strides),
+        residual=copies.laid_out(operands.residual, strides),
+        weight=copies.contiguous(operands.weight),
+        bias=copies.contiguous(operands.bias),
+        stats=copies.contiguous(operands.stats),
+        dy=copies.laid_out(operands.dy, strides),
+    )
+    return copies, norm_view(operands.x.shape, strides, norm.groups), given
 
 
-class ChannelForward(ChannelPass):
-    def __init__(self, operands: ChannelOperands, spec: ChannelSpec) -> None:
-        check_forward(operands, spec)
-        super().__init__(spec.op, operands.x, spec, *operands[2:6])
-        results = ChannelResults(*examples_of(operands.x, (spec.out_dtype, self.stats_dtype)))
-        self.launch = self.backend.channels_forward(norm_of(spec), operands, results)
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        running_mean: Tensor | None, running_var: Tensor | None, batches: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """Returns y and the statistics."""
-        geometry = self.geometry(x.shape)
-        if geometry is None or (residual is not None and residual.shape != geometry.shape):
-            refuse(check_forward, ChannelOperands(x, residual, weight, bias, running_mean, running_var), self.spec)
-        view, shape, strides, stats_shape = geometry
-        with self.scope():
-            x = laid_out(x, strides)
-            if residual is not None:
-                residual = laid_out(residual, strides)
-            if self.has_strided_parameters:
-                weight, bias, running_mean, running_var = contiguous(weight, bias, running_mean, running_var)
-            y = self.empty(shape, strides, self.spec.out_dtype)
-            stats = self.empty(stats_shape, (stats_shape[1], 1), self.stats_dtype)
-            self.launch(view, x, residual, weight, bias, running_mean, running_var, batches, y, stats)
-        return y, stats
+def _describe_backward(
+    operands: ChannelBackwardOperands, gradients: ChannelGradients, norm: ChannelNorm, _: Wanted
+) -> Launches:
+    copies, view, given = arranged_backward(operands, norm)
+    return copies + kernels.load(norm.backend).channels_backward(norm, view, given, gradients)
 
 
-class ChannelBackward(ChannelPass):
-    def __init__(self, operands: ChannelBackwardOperands, spec: ChannelSpec, wanted: Wanted) -> None:
-        check_backward(operands, spec)
-        super().__init__(f"{spec.op}_backward", operands.x, spec, operands.weight, operands.bias)
-        self.wanted, gradients = wanted, ChannelGradients(*examples_of(operands.x, wanted))
-        self.launch = self.backend.channels_backward(norm_of(spec), operands, gradients)
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor, dy: Tensor
-    ) -> tuple[Tensor | None, ...]:
-        """Returns the gradients of x, the residual, the weight and the bias."""
-        empty, (dx_dtype, dresidual_dtype, dweight_dtype, dbias_dtype) = self.empty, self.wanted
-        with self.scope():
-            geometry, x, residual, weight, bias, stats, dy = self.arranged(x, residual, weight, bias, stats, dy)
-            view, shape, strides, _ = geometry
-            dx = None if dx_dtype is None else empty(shape, strides, dx_dtype)
-            dresidual = None if dresidual_dtype is None else empty(shape, strides, dresidual_dtype)
-            dweight = None if dweight_dtype is None else empty(shape[1:2], (1,), dweight_dtype)
-            dbias = None if dbias_dtype is None else empty(shape[1:2], (1,), dbias_dtype)
-            self.launch(view, x, residual, weight, bias, stats, dy, dx, dresidual, dweight, dbias)
-        return dx, dresidual, dweight, dbias
-
-
-class ChannelRebuild(ChannelPass):
+def rebuilding(norm: ChannelNorm, later_activation: Activation | None, operands: RebuildOperands) -> Replay:
     """Makes y again from the saved statistics, so that nothing is measured, updated or exchanged again.
 
-    Given a `later_activation`, that and any residual were torch's own operators in forward.
+    Given a `later_activation`, that and any residual were torch's own operators in forward. The replay returns y, and
+    its checksum if the kernel takes one.
     """
-
-    def __init__(self, operands: RebuildOperands, spec: ChannelSpec, later_activation: Activation | None) -> None:
-        x, residual, weight, bias, stats = operands
-        check_backward(ChannelBackwardOperands(*operands, dy=x), spec)
-        super().__init__(f"{spec.op}_rebuild", x, spec, weight, bias)
-        norm = norm_of(spec)._replace(source=Source.STATS, activation=later_activation or spec.applied)
-        y = x.new_empty(0, dtype=spec.out_dtype)
-        if spec.keeps_stats:
-            self.launch = self.backend.channels_rebuild(norm, later_activation is not None, operands, y)
-        else:
-            measured = ChannelOperands(x, residual, weight, bias)
-            self.launch = self.backend.channels_forward(norm, measured, ChannelResults(y, stats))
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, stats: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns y, and its checksum if the kernel took one."""
-        with self.scope():
-            geometry, x, residual, weight, bias, stats, _ = self.arranged(x, residual, weight, bias, stats, x)
-            view, y = geometry.view, self.empty(geometry.shape, geometry.strides, self.spec.out_dtype)
-            if self.spec.keeps_stats:
-                return y, self.launch(view, x, residual, weight, bias, stats, y)
-            self.launch(view, x, residual, weight, bias, None, None, None, y, stats)
-        return y, None
+    x, residual, weight, bias, stats = operands
+    check_backward(ChannelBackwardOperands(x, residual, weight, bias, stats, dy=x), norm)
+    if later_activation is not None:
+        norm = norm._replace(activation=later_activation.name, negative_slope=later_activation.negative_slope)
+    backend, name = kernels.load(norm.backend), f"{norm.op}_rebuild"
+    results = allocate_forward(measured := ChannelOperands(x, residual, weight, bias), norm)
+    copies, view, given = arranged_forward(measured, results.y, norm)
+    if not norm.keeps_stats:
+        return Replay(name, operands, copies + backend.channels_forward(norm, view, given, results), (results.y, None))
+    known = RebuildOperands(given.x, given.residual, given.weight, given.bias, copies.contiguous(stats))
+    launches = copies + backend.channels_rebuild(norm, view, known, results.y, stepwise=later_activation is not None)
+    return Replay(name, operands, launches, (results.y, checksum_of(launches)))
 
 
-# Without this tag Inductor restores eager's strides, which puts a transpose on each side of the op.
-ANY_LAYOUT = [torch.Tag.flexible_layout]
-FORWARD = CustomOp("channel_norm", ChannelOperands, [ChannelSpec], 2, allocate_forward, ChannelForward, ANY_LAYOUT)
-BACKWARD = CustomOp(
+FORWARD = Pass(
+    "channel_norm",
+    operands=ChannelOperands,
+    options=[ChannelNorm],
+    results=2,
+    allocate=allocate_forward,
+    describe=_describe_forward,
+    tags=ANY_LAYOUT,
+)
+BACKWARD = Pass(
     "channel_norm_backward",
-    ChannelBackwardOperands,
-    [ChannelSpec, Wanted],
-    4,
-    allocate_backward,
-    ChannelBackward,
-    ANY_LAYOUT,
+    operands=ChannelBackwardOperands,
+    options=[ChannelNorm, Wanted],
+    results=4,
+    allocate=allocate_backward,
+    describe=_describe_backward,
+    tags=ANY_LAYOUT,
 )
 
 

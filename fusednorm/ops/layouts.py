@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import ChannelOperands, RowNorm
-from fusednorm.ops.calls import ChannelNormCall
+from fusednorm.kernels.contracts import ChannelNorm, ChannelOperands, RowNorm
 
 Order = tuple[int, ...]  # of the dimensions, outermost first
 LIKE_THE_INPUT: Order = ()
@@ -27,22 +26,22 @@ def _suggested(x: Tensor) -> Order:
     return _channels_last(x)
 
 
-def of_row_norm(call: RowNorm, x: Tensor) -> Order:
-    return call.order or (tuple(range(x.dim())) if call.center or x.is_contiguous() else _suggested(x))
+def of_row_norm(norm: RowNorm, x: Tensor) -> Order:
+    return norm.order or (tuple(range(x.dim())) if norm.center or x.is_contiguous() else _suggested(x))
 
 
-def of_channel_norm(call: ChannelNormCall, operands: ChannelOperands) -> Order:
+def of_channel_norm(norm: ChannelNorm, operands: ChannelOperands) -> Order:
     x, natural = operands.x, tuple(range(operands.x.dim()))
-    if call.op == "instance_norm" or (call.contiguous_on_cuda and x.is_cuda):
+    if norm.op == "instance_norm" or (norm.torchs_layout and x.is_cuda):
         return natural
-    if call.op == "batch_norm" and x.is_cuda:
-        uses_cudnn = call.ranks is None and compat.uses_cudnn(
-            x, operands.weight, operands.bias, call.from_input, call.eps
+    if norm.op == "batch_norm" and x.is_cuda:
+        uses_cudnn = norm.ranks is None and compat.uses_cudnn(
+            x, operands.weight, operands.bias, norm.from_input, norm.eps
         )
         return _suggested(x) if uses_cudnn else LIKE_THE_INPUT
-    if call.op == "batch_norm" and x.is_contiguous():
+    if norm.op == "batch_norm" and x.is_contiguous():
         return natural
-    if call.op == "batch_norm" and x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous():
+    if norm.op == "batch_norm" and x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous():
         return _channels_last(x)
     return _suggested(x)
 

@@ -28,7 +28,7 @@ _SAVED_OPERANDS = ("x", "residual", "weight", "bias", "gate")
 Options = TypeVar("Options")
 Operands = TypeVar("Operands", bound=tuple[Any, ...])
 _is_dynamo_compiling, _is_grad_enabled = torch.compiler.is_dynamo_compiling, torch.is_grad_enabled
-_caches: WeakSet[Any] = WeakSet()
+_tables: WeakSet[Any] = WeakSet()
 
 
 class Plan:
@@ -60,9 +60,15 @@ class _Variant(NamedTuple):
     plan: Plan
 
 
+def new_table() -> Callable[..., list[Any]]:
+    """It gives each key a list to fill, and keeps those of the keys that were used last."""
+    _tables.add(table := lru_cache(KEYS_KEPT)(lambda *key: []))
+    return table
+
+
 def forget_plans() -> None:
-    for plans in list(_caches):
-        plans.forget()
+    for table in list(_tables):
+        table.cache_clear()
 
 
 def wants_grad(*tensors: Tensor | None) -> bool:
@@ -114,13 +120,7 @@ class Plans(Generic[Options, Operands]):
         is_a_norm: bool = False,
     ) -> None:
         self.planner, self.key_of, self.is_a_norm = planner, key_of, is_a_norm
-        self.prepared: Any = lru_cache(KEYS_KEPT)(lambda *key: [])
-        self.by_kind: Any = lru_cache(KEYS_KEPT)(lambda *key: [])
-        _caches.add(self)
-
-    def forget(self) -> None:
-        self.prepared.cache_clear()
-        self.by_kind.cache_clear()
+        self.prepared, self.by_kind = new_table(), new_table()
 
     def run(self, options: Options, operands: Operands) -> Any:
         if _is_dynamo_compiling():  # as it is in backward too, under compiled autograd

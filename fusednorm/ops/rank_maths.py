@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK, ChannelBackwardOperands
+from fusednorm.kernels.contracts import GROW, LEAST_VARIANCE, MOST_SQUARES, SHRINK, ChannelBackwardOperands, ChannelNorm
 from fusednorm.ops import distributed, reference
 from fusednorm.ops.activations import activate
 from fusednorm.ops.channel_autograd import saved_for_the_residual
-from fusednorm.ops.channels import ChannelSpec, moments_in
+from fusednorm.ops.channels import moments_in
 
 
 def _batch_dims(x: Tensor) -> tuple[int, ...]:
@@ -66,32 +66,32 @@ def _standardized(x: Tensor, stats: Tensor, eps: float, ranks: str) -> reference
     return reference.Standardized(xhat, pull_back, moments_in(stats))
 
 
-def gradients(spec: ChannelSpec, wants_dx: bool, operands: ChannelBackwardOperands) -> Sequence[Tensor]:
-    assert spec.ranks is not None
-    standardized = _standardized(operands.x, operands.stats, spec.eps, spec.ranks)
+def gradients(norm: ChannelNorm, wants_dx: bool, operands: ChannelBackwardOperands) -> Sequence[Tensor]:
+    assert norm.ranks is not None
+    standardized = _standardized(operands.x, operands.stats, norm.eps, norm.ranks)
     if not wants_dx:  # the kernels then take no collective either
         standardized = standardized._replace(pull_back=lambda g: g)
-    return reference.channel_norm_backward(standardized, operands, spec.applied)
+    return reference.channel_norm_backward(standardized, operands, norm.applied)
 
 
 class Normalized(torch.autograd.Function):
     """One node in the autograd graph, as the kernels are, so that higher derivatives meet theirs too."""
 
     @staticmethod
-    def forward(x: Tensor, residual: Any, weight: Any, bias: Any, stats: Tensor, spec: ChannelSpec) -> Tensor:
-        assert spec.ranks is not None
-        z = reference.channel_affine(_standardized(x, stats, spec.eps, spec.ranks).xhat, weight, bias, residual)
-        return activate(z, spec.applied).to(spec.out_dtype)
+    def forward(x: Tensor, residual: Any, weight: Any, bias: Any, stats: Tensor, norm: ChannelNorm) -> Tensor:
+        assert norm.ranks is not None
+        z = reference.channel_affine(_standardized(x, stats, norm.eps, norm.ranks).xhat, weight, bias, residual)
+        return activate(z, norm.applied).to(norm.out_dtype)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, residual, weight, bias, stats, ctx.spec = inputs
-        kept = {"residual": residual, "y": output, None: None}[saved_for_the_residual(residual, ctx.spec)]
+        x, residual, weight, bias, stats, ctx.norm = inputs
+        kept = {"residual": residual, "y": output, None: None}[saved_for_the_residual(residual, ctx.norm)]
         ctx.save_for_backward(x, kept, weight, bias, stats)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        found = gradients(ctx.spec, ctx.needs_input_grad[0], ChannelBackwardOperands(*ctx.saved_tensors, dy=dy))  # type: ignore[misc]
+        found = gradients(ctx.norm, ctx.needs_input_grad[0], ChannelBackwardOperands(*ctx.saved_tensors, dy=dy))  # type: ignore[misc]
         return (
             *[g if is_wanted else None for g, is_wanted in zip(found, ctx.needs_input_grad, strict=False)],
             None,

@@ -1,15 +1,16 @@
 """What the norms offer to `recompute/`: a call after each forward, a way to rebuild the result, and checksums."""
 
 import threading
-from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusednorm import kernels
-from fusednorm.kernels.launches import Launch
+from fusednorm.kernels.description import Buffer, checksum_of
+from fusednorm.ops.plans import new_table
+from fusednorm.ops.replay import Replay
 
 
 class Rebuilder(NamedTuple):
@@ -35,18 +36,25 @@ recording = _Recording()
 NORM_NODES: set[type] = set()
 
 
-@cache
-def _checksum_launch(backend: str, device: torch.device, dtype: torch.dtype, cast_to: torch.dtype | None) -> Launch:
-    x = torch.empty(0, dtype=dtype, device=device)
-    return kernels.load(backend).checksum(x, None if cast_to is None else x.to(cast_to))
+_checksums = new_table()
+
+
+def _take_checksum(backend: str, x: Tensor, cast_to: torch.dtype | None) -> Sequence[Any]:
+    """x fills its storage, and its sizes are in the key, so the replay needs no guard."""
+    known = _checksums(backend, x.device, x.dtype, x.numel(), cast_to and (cast_to, x.shape, x.stride()))
+    if not known:
+        y = cast_to and Buffer(tuple(x.shape), x.stride(), cast_to, x.device)
+        launches = kernels.load(backend).checksum(x, y)
+        known.append(Replay("checksum", (x,), launches, (y, checksum_of(launches))))
+    return known[0]((x,))
 
 
 def checksum(backend: str, tensor: Tensor) -> Tensor:
-    """Returns the parts of the checksum of a tensor that fills its storage. Its device must be the current one."""
-    return _checksum_launch(backend, tensor.device, tensor.dtype, None)(tensor.numel(), tensor, None)
+    """Returns the parts of the checksum of a tensor that fills its storage."""
+    _, parts = _take_checksum(backend, tensor, None)
+    return parts
 
 
-def cast_with_checksum(backend: str, tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def cast_with_checksum(backend: str, tensor: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
     """Returns `tensor.to(dtype)` and its checksum, from one pass. Neither dtype may be float64."""
-    cast = torch.empty_like(tensor, dtype=dtype)
-    return cast, _checksum_launch(backend, tensor.device, tensor.dtype, dtype)(tensor.numel(), tensor, cast)
+    return _take_checksum(backend, tensor, dtype)

@@ -12,13 +12,11 @@ from fusednorm.kernels.contracts import RowBackwardOperands, RowNorm, RowOperand
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import dispatch, reference, rows
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.launching import gradient_dtypes, only_wanted, saved_tensors
 from fusednorm.ops.plans import Detour, Plan, Plans, any_sizes, wants_grad
 from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
 from fusednorm.ops.rows import Wanted
+from fusednorm.ops.saving import Gradients, gradient_dtypes, only_wanted, saved_tensors
 from fusednorm.ops.second_order import Backward
-
-Gradients = Sequence[Tensor | None]
 
 
 @dataclass

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fusednorm.ops.plans import Plan
+from fusednorm.ops.saving import Gradients
 
-Gradients = Sequence[Tensor | None]
 # The maths takes about a dozen float32 tensors of a piece's size.
 PIECES, FEWEST_ELEMENTS = 8, 2**13
 

@@ -1,19 +1,19 @@
 """GroupNorm of small planes needs no statistics, or runs on the row passes."""
 
 import math
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import SHORT_GROUP, ChannelOperands, RowNorm, RowOperands
+from fusednorm.kernels.contracts import SHORT_GROUP, ChannelNorm, ChannelOperands, RowNorm, RowOperands
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import row_autograd
-from fusednorm.ops.channels import SMALL_PLANE, ChannelSpec
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.positional_plans import Plan
+from fusednorm.ops.plans import Plan
 
+# The channel passes keep state for each channel of each sample, which a plane this small does not pay for.
+SMALL_PLANE = {"cpu": 64, "triton": 2}
 # Repeating the parameters over a plane costs a few more calls, and as much work as a sample.
 FEWEST_SAMPLES, FEWEST_ELEMENTS = 16, 2**17
 SHORT_PLANE = 32
@@ -31,21 +31,21 @@ def _is_large(shape: tuple[int, ...]) -> bool:
     return shape[0] >= FEWEST_SAMPLES and math.prod(shape) >= FEWEST_ELEMENTS
 
 
-def need_no_statistics(x: Tensor, spec: ChannelSpec) -> bool:
+def need_no_statistics(x: Tensor, norm: ChannelNorm) -> bool:
     """A CPU measures short groups again in less time than it would take to store their statistics."""
-    if spec.backend != "cpu" or not spec.groups:
+    if norm.backend != "cpu" or not norm.groups:
         return False
     plane = math.prod(x.shape[2:])
     # Where a group's values lie side by side, the row passes overtake it sooner.
-    most = SHORT_PLANE if spec.order == tuple(range(x.dim())) else SHORT_GROUP
-    return all(map(compat.statically_known_true, [plane <= SHORT_PLANE, plane * (x.shape[1] // spec.groups) <= most]))
+    most = SHORT_PLANE if norm.order == tuple(range(x.dim())) else SHORT_GROUP
+    return all(map(compat.statically_known_true, [plane <= SHORT_PLANE, plane * (x.shape[1] // norm.groups) <= most]))
 
 
-def suit_rows(operands: ChannelOperands, spec: ChannelSpec) -> bool:
+def suit_rows(operands: ChannelOperands, norm: ChannelNorm) -> bool:
     x = operands.x
-    is_plain = operands.residual is None and spec.order == tuple(range(x.dim()))
-    is_small = math.prod(x.shape[2:]) <= SMALL_PLANE[spec.backend]
-    return is_plain and is_small and 0 < spec.groups < x.shape[1] and _is_large(x.shape)
+    is_plain = operands.residual is None and norm.order == tuple(range(x.dim()))
+    is_small = math.prod(x.shape[2:]) <= SMALL_PLANE[norm.backend]
+    return is_plain and is_small and 0 < norm.groups < x.shape[1] and _is_large(x.shape)
 
 
 def _as_rows(shape: tuple[int, int], x: Tensor, weight: Tensor | None, bias: Tensor | None) -> RowOperands:
@@ -58,25 +58,28 @@ def _as_rows(shape: tuple[int, int], x: Tensor, weight: Tensor | None, bias: Ten
     return RowOperands(x.view(-1, *shape), weight=repeated(weight), bias=repeated(bias))
 
 
-def _on_rows(
-    norm: Plan, shape: tuple[int, int], x: Tensor, residual: None, weight: Tensor | None, bias: Tensor | None, *_: Any
-) -> Tensor:
-    return norm(_as_rows(shape, x, weight, bias)).view(x.shape)
+@dataclass
+class _OnRows(Plan):
+    rows: Plan
+    shape: tuple[int, int]
+
+    def __call__(self, operands: ChannelOperands) -> Tensor:
+        return self.rows(_as_rows(self.shape, operands.x, operands.weight, operands.bias)).view(operands.x.shape)
 
 
-def plan(path: Path, operands: ChannelOperands, spec: ChannelSpec) -> Plan:
+def plan(path: Path, norm: ChannelNorm, operands: ChannelOperands) -> Plan:
     """Each group of each sample is a row, and each group has parameters of its own."""
     x, _, weight, bias, *_ = operands
-    shape = (spec.groups, math.prod(x.shape[1:]) // spec.groups)
-    row_spec = RowNorm(
-        op=spec.op,
+    shape = (norm.groups, math.prod(x.shape[1:]) // norm.groups)
+    of_rows = RowNorm(
+        op=norm.op,
         normalized_shape=shape[1:],
-        eps=spec.eps,
-        out_dtype=spec.out_dtype,
-        activation=spec.activation,
-        negative_slope=spec.negative_slope,
+        eps=norm.eps,
+        out_dtype=norm.out_dtype,
+        activation=norm.activation,
+        negative_slope=norm.negative_slope,
         order=(0, 1, 2),
         parameter_shape=shape,
-        backend=spec.backend,
+        backend=norm.backend,
     )
-    return partial(_on_rows, row_autograd.plan(path, row_spec, _as_rows(shape, x, weight, bias)), shape)
+    return _OnRows(row_autograd.plan(path, of_rows, _as_rows(shape, x, weight, bias)), shape)

@@ -7,14 +7,13 @@ get the custom op or the inlined maths.
 from collections.abc import Sequence
 from typing import Any
 
-from fusednorm.kernels.contracts import ChannelOperands, RowNorm, RowOperands
+from fusednorm.kernels.contracts import ChannelNorm, ChannelOperands, RowNorm, RowOperands
 from fusednorm.ops import dispatch
-from fusednorm.ops.calls import ChannelNormCall
 from fusednorm.ops.channel_norm import channel_norm
 from fusednorm.ops.row_norm import row_norm
 
 
-def run(norm: RowNorm | ChannelNormCall, operands: Any) -> Any:
+def run(norm: RowNorm | ChannelNorm, operands: Any) -> Any:
     return row_norm(norm, operands) if isinstance(norm, RowNorm) else channel_norm(norm, operands)
 
 
@@ -22,10 +21,10 @@ def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
     """The norm and the operands in a node's arguments, which can only be plain values."""
     if options[0].endswith(("layer_norm", "rms_norm")):
         return RowNorm(*options), RowOperands(*operands)
-    return ChannelNormCall(*options), ChannelOperands(*operands)
+    return ChannelNorm(*options), ChannelOperands(*operands)
 
 
-def in_a_graph(norm: RowNorm | ChannelNormCall, operands: Any, recompute: bool = False, stamp: str = "") -> Any:
+def in_a_graph(norm: RowNorm | ChannelNorm, operands: Any, recompute: bool = False, stamp: str = "") -> Any:
     """The `stamp` is only there to be in the key of a compiler's cache."""
     choice = dispatch.choice
     before, choice.in_graph, choice.recompute = (choice.in_graph, choice.recompute), True, recompute

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from fusednorm import kernels
 from fusednorm.kernels import contracts
-from fusednorm.kernels.contracts import Activation, ChannelNorm, ChannelOperands, ChannelResults, RebuildOperands
-from fusednorm.kernels.layout import accumulator, norm_view
+from fusednorm.kernels.contracts import Activation, ChannelNorm, ChannelOperands, RebuildOperands
+from fusednorm.kernels.layout import order_of
+from fusednorm.ops import channels, rebuilding
 from helpers import ACTIVATE, BF16, DTYPES, F16, F32, affine, channels_last, randn
 
 
@@ -15,7 +15,7 @@ def total(parts):
 
 
 def checksum(backend, x):
-    return total(kernels.load(backend).checksum(x, None)(x.numel(), x, None))
+    return total(rebuilding.checksum(backend, x))
 
 
 @pytest.mark.parametrize("count", [1, 37, 4096, 70001])
@@ -50,8 +50,7 @@ def test_the_sign_of_a_zero_and_the_bits_of_a_nan_do_not(backend, dtype):
 @pytest.mark.parametrize(("source", "target"), [(F32, BF16), (F32, F16), (BF16, F16), (F16, F32)], ids=str)
 def test_a_cast_on_the_way_is_torchs(backend, source, target):
     x = randn(5000, dtype=source) * randn(5000, seed=1, scale=5, dtype=source).exp()
-    y = torch.empty_like(x, dtype=target)
-    parts = kernels.load(backend).checksum(x, y)(x.numel(), x, y)
+    y, parts = rebuilding.cast_with_checksum(backend, x, target)
     assert torch.equal(y, x.to(target)) and total(parts) == checksum(backend, y)
 
 
@@ -70,16 +69,14 @@ def test_a_cast_on_the_way_is_torchs(backend, source, target):
 @pytest.mark.parametrize("stepwise", [False, True])
 def test_a_rebuild_has_the_bits_of_forward(backend, dtype, arrange, activation, adds, groups, stepwise):
     x, residual = (arrange(randn(3, 8, 7, 7, seed=seed, offset=2, dtype=dtype)) for seed in (0, 1))
-    (weight, bias), residual, primitives = affine(8), residual if adds else None, kernels.load(backend)
-    view = norm_view(x.shape, x.stride(), groups)
-    plain = ChannelNorm(contracts.Source.BATCH, 1e-5)
-    fused = plain._replace(activation=Activation(activation, 0.01))
-    want, got = torch.empty_like(x), torch.empty_like(x)
-    results = ChannelResults(want, x.new_empty(contracts.STATE_PLANES, view.statistics, dtype=accumulator(dtype)))
-    given = ChannelOperands(x, None if stepwise else residual, weight, bias)
-    primitives.channels_forward(plain if stepwise else fused, given, results)(view, *given, *results)
+    (weight, bias), residual = affine(8), residual if adds else None
+    norm = ChannelNorm("group_norm", 1e-5, groups=groups, order=order_of(x), backend=backend)
+    norm = norm if stepwise else norm._replace(activation=activation)
+    want, stats = channels.FORWARD.replays.run(
+        (norm,), ChannelOperands(x, None if stepwise else residual, weight, bias)
+    )
     if stepwise:
         want = ACTIVATE[activation](want + residual if adds else want)
-    given = RebuildOperands(x, residual, weight, bias, results.stats)
-    parts = primitives.channels_rebuild(fused, stepwise, given, got)(view, *given, got)
+    given = RebuildOperands(x, residual, weight, bias, stats)
+    got, parts = channels.rebuilding(norm, Activation(activation, 0.01) if stepwise else None, given)(given)
     assert torch.equal(got, want) and total(parts) == checksum(backend, want)

@@ -159,9 +159,9 @@ def test_the_kernels_of_one_call_are_compiled_side_by_side(monkeypatch):
     launcher = launch.Launcher(probe.probe_kernel)
     launcher.function, launcher.interpreted = SimpleNamespace(run=run), False
 
-    class Kernels(launch.TritonLaunch):
-        def _schedule(self, sizes):
-            return [launcher.build(warps, [torch.empty(0)], FACTOR=1).wave for warps in sizes]
+    @launch.building
+    def waves(*sizes):
+        return [launcher.build(warps, [torch.empty(0)], FACTOR=1).wave for warps in sizes]
 
     monkeypatch.setattr(launch.occupancy, "gpu", lambda device: launch.occupancy.H100)
-    assert Kernels(torch.empty(0)).schedule((4, 8)) == [2 * 132, 132], "the waves follow from the builds' registers"
+    assert waves(4, 8) == [2 * 132, 132], "the waves follow from the builds' registers"

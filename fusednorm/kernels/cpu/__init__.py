@@ -3,28 +3,25 @@
 import numba
 import torch
 
+from fusednorm.kernels.cpu.channel_gradient_launches import channel_dx, channel_sums, channels_backward
 from fusednorm.kernels.cpu.channel_launches import (
-    ChannelDxLaunch,
-    ChannelSumsLaunch,
-    MergeLaunch,
-    channels_backward,
     channels_forward,
+    channels_normalize,
+    merge,
     moments,
     moments_backward,
 )
-from fusednorm.kernels.cpu.channel_rebuild import ChannelsRebuildLaunch
-from fusednorm.kernels.cpu.checksums import ChecksumLaunch
+from fusednorm.kernels.cpu.channel_rebuild import channels_rebuild
+from fusednorm.kernels.cpu.checksums import checksum
 from fusednorm.kernels.cpu.columns import columns_backward, columns_forward
 from fusednorm.kernels.cpu.row_launches import rows_backward, rows_forward
-
-merge, channel_sums, channel_dx = MergeLaunch, ChannelSumsLaunch, ChannelDxLaunch
-checksum, channels_rebuild = ChecksumLaunch, ChannelsRebuildLaunch
 
 __all__ = [
     "channel_dx",
     "channel_sums",
     "channels_backward",
     "channels_forward",
+    "channels_normalize",
     "channels_rebuild",
     "checksum",
     "columns_backward",

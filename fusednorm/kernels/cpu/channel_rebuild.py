@@ -2,21 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from fusednorm.kernels.contracts import ACTIVATIONS, ChannelNorm, RebuildOperands
 from fusednorm.kernels.cpu.activations import activate
 from fusednorm.kernels.cpu.build import Constant
 from fusednorm.kernels.cpu.channels import centred, coefficients_of, fill_table
-from fusednorm.kernels.cpu.checksums import add_to_checksum, add_to_lane_sums, new_checksum, new_lane_sums
-from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
+from fusednorm.kernels.cpu.checksums import add_to_checksum, add_to_lane_sums, new_lane_sums, zeroed
+from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, null, only_if, prefetch, present, rounded, store
 from fusednorm.kernels.cpu.plans import Geometry, tiling
 from fusednorm.kernels.cpu.strips import over_strip
 from fusednorm.kernels.cpu.tiles import ahead_of, locate, new_table, strip_at
 from fusednorm.kernels.cpu.vector import LANES, full
-from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.description import Buffer, Launches, new_checksum
 from fusednorm.kernels.layout import ChannelView
 
 
@@ -72,22 +69,19 @@ class ChannelsRebuild(NamedTuple):
 _rebuild = Pipeline(ChannelsRebuild, rebuild)
 
 
-class ChannelsRebuildLaunch(Launch):
-    def __init__(self, norm: ChannelNorm, stepwise: bool, operands: RebuildOperands, y: Tensor) -> None:
-        super().__init__(operands.stats)
-        activation, has_residual = ACTIVATIONS.index(norm.activation.name), operands.residual is not None
-        self.dtypes = (*dtypes_of(*operands, y), torch.int64)
-        self.constants = {"activation": activation, "has_residual": has_residual, "stepwise": stepwise}
-        self.options = norm.eps, activation, norm.activation.negative_slope, has_residual, stepwise
-
-    def _schedule(self, view: ChannelView) -> BoundJob:
-        (tiles, _, _, geometry), interleaved = tiling(view), view.inner == 1
-        job = _rebuild.job(self.dtypes, interleaved=interleaved, **self.constants)
-        return BoundJob(job, (tiles,), view.numel, (*geometry, interleaved, *self.options))
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        stats: Tensor, y: Tensor,
-    ) -> Tensor:  # fmt: skip
-        self.schedule(view)(x, residual, weight, bias, stats, y, total := new_checksum())
-        return total
+def channels_rebuild(
+    norm: ChannelNorm, view: ChannelView, given: RebuildOperands, y: Buffer, stepwise: bool
+) -> Launches:
+    (tiles, _, _, geometry), checksum, interleaved = tiling(view), new_checksum(y.device), view.inner == 1
+    activation, has_residual = ACTIVATIONS.index(norm.activation), given.residual is not None
+    launch = _rebuild.launch(
+        (*given, y, checksum),
+        tasks=(tiles,),
+        elements=view.numel,
+        numbers=(*geometry, interleaved, norm.eps, activation, norm.negative_slope, has_residual, stepwise),
+        interleaved=interleaved,
+        activation=activation,
+        has_residual=has_residual,
+        stepwise=stepwise,
+    )
+    return [zeroed(checksum), launch]

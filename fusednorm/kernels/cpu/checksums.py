@@ -2,19 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from llvmlite import ir
 from numba import types
 from torch import Tensor
 
 from fusednorm.kernels.contracts import CHECKSUM_MIXER, CHECKSUM_STEP
 from fusednorm.kernels.cpu.halves import INTS
-from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
+from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, prefetch, present, rounded, stack_allocator, store
 from fusednorm.kernels.cpu.plans import AHEAD, SPAN, cdiv
 from fusednorm.kernels.cpu.strips import along, over_strip
 from fusednorm.kernels.cpu.vector import I32, LANES, Lowering, broadcast, call, full, lanes_of, primitive
-from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.description import Buffer, Launch, Launches, new_checksum
 
 new_lane_sums = stack_allocator(LANES)
 
@@ -93,18 +92,14 @@ class Checksum(NamedTuple):
 _checksum = Pipeline(Checksum, checksum_spans)
 
 
-def new_checksum() -> Tensor:
-    return torch.zeros(1, dtype=torch.int64, device="cpu")
+def zeroed(total: Buffer) -> Launch:
+    """The threads add their parts to it."""
+    return Launch(Tensor.zero_, (total,))
 
 
-class ChecksumLaunch(Launch):
-    def __init__(self, x: Tensor, y: Tensor | None) -> None:
-        super().__init__(x)
-        self.job = _checksum.job((*dtypes_of(x, y), torch.int64))
-
-    def _schedule(self, count: int) -> BoundJob:
-        return BoundJob(self.job, (cdiv(count, SPAN),), count, (count,))
-
-    def __call__(self, count: int, x: Tensor, y: Tensor | None) -> Tensor:
-        self.schedule(count)(x, y, total := new_checksum())
-        return total
+def checksum(x: Tensor, y: Buffer | None) -> Launches:
+    count, total = x.numel(), new_checksum(x.device)
+    return [
+        zeroed(total),
+        _checksum.launch((x, y, total), tasks=(cdiv(count, SPAN),), elements=count, numbers=(count,)),
+    ]

@@ -17,6 +17,7 @@ from torch import Tensor
 from fusednorm.kernels import forks
 from fusednorm.kernels.cpu import team
 from fusednorm.kernels.cpu.build import Constant, Dtypes, Kernel, build_kernels, compile_function
+from fusednorm.kernels.cpu.memory import Pointer
 from fusednorm.kernels.description import Buffer, Launch, dtypes_of
 from fusednorm.kernels.layout import picker
 from fusednorm.kernels.pages import prefer_huge_pages, wants_huge_pages
@@ -67,6 +68,11 @@ class Pipeline:
     def __init__(self, record: Any, *kernels: Kernel, together: int = 1) -> None:
         self.record, self.kernels, self.together = record, kernels, together
         self.jobs: dict[tuple[Any, ...], Job] = {}
+        self.tensor_names = [name for name, kind in record.__annotations__.items() if kind is Pointer]
+
+    def in_order(self, tensors: dict[str, Any]) -> list[Any]:
+        """Returns those that the record names. The rest of its tensors are absent."""
+        return [*map(tensors.get, self.tensor_names)]
 
     def job(self, dtypes: Dtypes, **constants: int) -> "Job":
         """Returns the kernels, built for these dtypes of the record's tensors and these values of its constants."""

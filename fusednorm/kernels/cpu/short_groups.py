@@ -2,27 +2,24 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from fusednorm.kernels.contracts import (
     ACTIVATIONS,
     ChannelBackwardOperands,
     ChannelGradients,
     ChannelNorm,
     ChannelOperands,
-    ChannelResults,
 )
 from fusednorm.kernels.cpu import short
 from fusednorm.kernels.cpu.build import Constant
 from fusednorm.kernels.cpu.channels import grad_strip, normalize_strip, sum_strip
 from fusednorm.kernels.cpu.helpers import inlined, subroutine
-from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
+from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, only_if, present, shifted, store
 from fusednorm.kernels.cpu.partials import parameter_sums
 from fusednorm.kernels.cpu.plans import cdiv
 from fusednorm.kernels.cpu.short import CENTRES, FIRST, SECOND, SQUARES, TOTAL, Shape, measure, pool, spread, state_at
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, sqrt
-from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.description import Buffer, Launch, scratch
 from fusednorm.kernels.layout import ChannelView
 
 RSTDS, OFFSETS, WEIGHTS, BIASES, DWEIGHTS, DBIASES = short.SPARE
@@ -132,41 +129,26 @@ def group_gradients(first: int, last: int, arguments: Any) -> None:
 _forward, _backward = Pipeline(ShortGroups, normalize_groups), Pipeline(ShortGroups, group_gradients, parameter_sums)
 
 
-class _ShortLaunch(Launch):
-    def __init__(self, pipeline: Pipeline, norm: ChannelNorm, stats: Tensor, *tensors: Tensor | None) -> None:
-        super().__init__(stats)
-        name, negative_slope = norm.activation
-        constants = {"has_residual": tensors[1] is not None, "activation": ACTIVATIONS.index(name)}
-        self.job, self.stages = pipeline.job(dtypes_of(*tensors), **constants), len(pipeline.kernels)
-        self.options = (*constants.values(), negative_slope, norm.eps)
-
-    def _schedule(self, view: ChannelView) -> tuple[BoundJob, int]:
-        """Returns the job, and the count of backward's partial sums."""
-        shape, terms, tiles = short.shape_of(view)
-        tasks, numbers = (tiles, cdiv(view.channels, LANES)), (*shape, *self.options, terms, view.channels)
-        return BoundJob(self.job, tasks[: self.stages], view.numel, numbers), 2 * terms * view.channels
+def _launch(pipeline: Pipeline, norm: ChannelNorm, view: ChannelView, **tensors: Any) -> Launch:
+    (shape, terms, tiles), has_residual = short.shape_of(view), tensors["residual"] is not None
+    activation = ACTIVATIONS.index(norm.activation)
+    return pipeline.launch(
+        pipeline.in_order(tensors),
+        tasks=(tiles, cdiv(view.channels, LANES))[: len(pipeline.kernels)],
+        elements=view.numel,
+        numbers=(*shape, has_residual, activation, norm.negative_slope, norm.eps, terms, view.channels),
+        has_residual=has_residual,
+        activation=activation,
+    )
 
 
-class ShortGroupsLaunch(_ShortLaunch):
-    def __init__(self, norm: ChannelNorm, operands: ChannelOperands, results: ChannelResults) -> None:
-        super().__init__(_forward, norm, results.stats, *operands[:4], results.y, *[None] * 6)
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        running_mean: None, running_var: None, batches: None, y: Tensor, stats: Tensor,
-    ) -> None:  # fmt: skip
-        job, _ = self.schedule(view)
-        job(x, residual, weight, bias, y)
+def short_groups_forward(norm: ChannelNorm, view: ChannelView, given: ChannelOperands, y: Buffer) -> Launch:
+    return _launch(_forward, norm, view, **given._asdict(), y=y)
 
 
-class ShortGroupsBackwardLaunch(_ShortLaunch):
-    def __init__(self, norm: ChannelNorm, operands: ChannelBackwardOperands, wanted: ChannelGradients) -> None:
-        super().__init__(_backward, norm, operands.stats, *operands[:4], None, operands.dy, *wanted, operands.stats)
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-        stats: Tensor, dy: Tensor, dx: Tensor | None, dresidual: Tensor | None, dweight: Tensor | None,
-        dbias: Tensor | None,
-    ) -> None:  # fmt: skip
-        job, partials = self.schedule(view)
-        job(x, residual, weight, bias, None, dy, dx, dresidual, dweight, dbias, self.scratch(partials))
+def short_groups_backward(
+    norm: ChannelNorm, view: ChannelView, given: ChannelBackwardOperands, wanted: ChannelGradients
+) -> Launch:
+    _, terms, _ = short.shape_of(view)
+    partials = scratch(given.stats, 2 * terms * view.channels)
+    return _launch(_backward, norm, view, **given._asdict(), **wanted._asdict(), partials=partials)

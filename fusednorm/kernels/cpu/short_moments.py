@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusednorm.kernels.contracts import MomentGradientTensors, MomentTensors, Report
+from fusednorm.kernels.contracts import MomentBackwardOperands, Report, Reported
 from fusednorm.kernels.cpu import short
-from fusednorm.kernels.cpu.launch import BoundJob, Pipeline
+from fusednorm.kernels.cpu.launch import Pipeline
 from fusednorm.kernels.cpu.memory import Pointer, load, load_or, null, present, shifted, store
 from fusednorm.kernels.cpu.short import CENTRES, FIRST, SECOND, SQUARES, TOTAL, Shape, measure, spread, state_at
 from fusednorm.kernels.cpu.strips import over_strip
 from fusednorm.kernels.cpu.vector import LANES, Vector, fma, full, sqrt, where
 from fusednorm.kernels.cpu.welford import inverse
-from fusednorm.kernels.launches import Launch, dtypes_of
+from fusednorm.kernels.description import Buffer, Launch
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.slopes import spread_factor
 
@@ -82,31 +82,15 @@ def short_moment_gradients(first: int, last: int, arguments: Any) -> None:
 _forward, _backward = Pipeline(ShortMoments, short_moments), Pipeline(ShortMoments, short_moment_gradients)
 
 
-class _ShortLaunch(Launch):
-    def __init__(self, pipeline: Pipeline, report: Report, x: Tensor, *others: Tensor | None) -> None:
-        super().__init__(x)
-        self.job, self.report = pipeline.job(dtypes_of(x, *others)), report
-
-    def _schedule(self, view: ChannelView) -> BoundJob:
-        correction, root, _, _, eps, _ = self.report
-        (shape, _, tasks), freedom = short.shape_of(view), view.outer * view.inner - correction
-        numbers = (*shape, root, eps, max(freedom, 0), spread_factor(freedom, root))
-        return BoundJob(self.job, (tasks,), view.numel, numbers)
+def _launch(pipeline: Pipeline, report: Report, view: ChannelView, **tensors: Any) -> Launch:
+    (shape, _, tasks), freedom = short.shape_of(view), view.outer * view.inner - report.correction
+    numbers = (*shape, report.root, report.eps, max(freedom, 0), spread_factor(freedom, report.root))
+    return pipeline.launch(pipeline.in_order(tensors), tasks=(tasks,), elements=view.numel, numbers=numbers)
 
 
-class ShortMomentsLaunch(_ShortLaunch):
-    def __init__(self, report: Report, tensors: MomentTensors) -> None:
-        super().__init__(_forward, report, tensors.x, tensors.spread, tensors.mean, None)
-
-    def __call__(self, view: ChannelView, x: Tensor, batches: None, mean: Tensor, spread: Tensor, stats: None) -> None:
-        self.schedule(view)(x, spread, mean, None)
+def short_moments_forward(report: Report, view: ChannelView, x: Tensor, reported: Reported) -> Launch:
+    return _launch(_forward, report, view, x=x, spread=reported.spread, mean=reported.mean)
 
 
-class ShortMomentsBackwardLaunch(_ShortLaunch):
-    def __init__(self, report: Report, tensors: MomentGradientTensors) -> None:
-        super().__init__(_backward, report, tensors.x, tensors.dspread, tensors.dmean, tensors.dx)
-
-    def __call__(
-        self, view: ChannelView, x: Tensor, stats: None, dspread: Tensor | None, dmean: Tensor | None, dx: Tensor
-    ) -> None:
-        self.schedule(view)(x, dspread, dmean, dx)
+def short_moments_backward(report: Report, view: ChannelView, given: MomentBackwardOperands, dx: Buffer) -> Launch:
+    return _launch(_backward, report, view, x=given.x, spread=given.dspread, mean=given.dmean, dx=dx)

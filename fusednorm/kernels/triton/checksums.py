@@ -1,15 +1,14 @@
 """The checksum of `contracts.py`, as a kernel and as steps for other kernels. Each program leaves one part of it."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusednorm.kernels import contracts
-from fusednorm.kernels.launches import without_values
+from fusednorm.kernels.description import Buffer, Launch, Launches, new_checksum
 from fusednorm.kernels.triton import plans
 from fusednorm.kernels.triton.configs import CHECKSUM_BLOCK, CHECKSUM_WARPS
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher, TritonLaunch, kernel
+from fusednorm.kernels.triton.launch import Launcher, building, kernel
 from fusednorm.kernels.triton.memory import aligned, narrow, widen
 
 MIXER, STEP = tl.constexpr(contracts.CHECKSUM_MIXER), tl.constexpr(contracts.CHECKSUM_STEP)
@@ -57,23 +56,10 @@ def checksum_kernel(
 _checksum = Launcher(checksum_kernel)
 
 
-def no_parts(like: Tensor) -> Tensor:
-    """Returns an example of a checksum."""
-    return like.new_empty(0, dtype=torch.int64)
-
-
-class ChecksumLaunch(TritonLaunch):
-    def __init__(self, x: Tensor, y: Tensor | None) -> None:
-        super().__init__(no_parts(x))
-        self.examples = [*without_values((x, y)), no_parts(x)]
-
-    def _schedule(self, count: int) -> tuple[BoundKernel, int]:
-        build = _checksum.build(CHECKSUM_WARPS, self.examples, BLOCK=CHECKSUM_BLOCK, ALIGN=plans.alignment(count))
-        steps = plans.cdiv(count, CHECKSUM_BLOCK * build.wave)
-        programs = plans.cdiv(count, CHECKSUM_BLOCK * steps)
-        return build.bind(programs, count=count, steps=steps), programs
-
-    def __call__(self, count: int, x: Tensor, y: Tensor | None) -> Tensor:
-        add_up, programs = self.schedule(count)
-        add_up(x, y, parts := self.scratch(programs))
-        return parts
+@building
+def checksum(x: Tensor, y: Buffer | None) -> Launches:
+    count, parts = x.numel(), new_checksum(x.device)
+    build = _checksum.build(CHECKSUM_WARPS, (x, y, parts), BLOCK=CHECKSUM_BLOCK, ALIGN=plans.alignment(count))
+    steps = plans.cdiv(count, CHECKSUM_BLOCK * build.wave)
+    parts.reserve(programs := plans.cdiv(count, CHECKSUM_BLOCK * steps))
+    return [Launch(build.bind(programs, count=count, steps=steps), (x, y, parts))]

@@ -19,7 +19,6 @@ from triton.runtime.jit import MockTensor
 
 from fusednorm.kernels import forks
 from fusednorm.kernels.description import Buffer, dtypes_of
-from fusednorm.kernels.launches import Launch
 from fusednorm.kernels.layout import picker, picking
 from fusednorm.kernels.triton import occupancy
 from fusednorm.kernels.triton.loading import loaded
@@ -185,18 +184,6 @@ def _get_ready_side_by_side(builds: list[Build]) -> None:
                 threads.map(Build.compile_aside, builds)
         for build in builds:
             build.get_ready()
-
-
-class TritonLaunch(Launch):
-    """A first schedule shows which kernels a call needs. Once those are built, the next knows their registers."""
-
-    def _planned(self, sizes: Any) -> Any:
-        while True:
-            _planning.unbuilt = unbuilt = list[Build]()
-            schedule = self._schedule(sizes)
-            if not unbuilt:
-                return schedule
-            _get_ready_side_by_side(list(dict.fromkeys(unbuilt)))
 
 
 def building(primitive: Callable[P, T]) -> Callable[P, T]:

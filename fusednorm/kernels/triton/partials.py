@@ -7,7 +7,7 @@ from torch import Tensor
 from fusednorm.kernels.description import Buffer, Launch
 from fusednorm.kernels.layout import ChannelView
 from fusednorm.kernels.triton.configs import SUMMING_WARPS
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher, kernel
+from fusednorm.kernels.triton.launch import Launcher, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.plans import cdiv, summing_tile
 from fusednorm.kernels.triton.terms import outputs_of, term_count, term_sum, terms_at
@@ -75,22 +75,6 @@ def finish_kernel(
 
 
 _finish = Launcher(finish_kernel)
-
-
-def bind_finish(
-    view: ChannelView, parts: int,
-    partials: Tensor, dweight: Tensor | None, dbias: Tensor | None, weight: Tensor | None, sums: Tensor | None,
-) -> BoundKernel:  # fmt: skip
-    """From sums of g and g * x̂, [2, parts, samples, channels], to totals by channel and by statistic."""
-    tile = summing_tile(view.channels, parts * view.samples, view.pool)
-    channel_programs = (
-        0 if dweight is None and dbias is None else cdiv(view.channels, tile["OUTPUTS"] * tile["MEMBERS"])
-    )
-    programs = channel_programs + (0 if sums is None else cdiv(view.statistics, tile["OUTPUTS"]))
-    build = _finish.build(SUMMING_WARPS, (partials, dweight, dbias, weight, sums), **tile)
-    return build.bind(
-        programs, parts=parts, samples=view.samples, channels=view.channels, channel_programs=channel_programs
-    )
 
 
 def finishing(

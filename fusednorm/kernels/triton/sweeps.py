@@ -1,28 +1,37 @@
 """Binds a kernel to a sweep over a channel view."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusednorm.kernels.contracts import ChannelNorm, Report
+from fusednorm.kernels.description import Launch
 from fusednorm.kernels.triton.channel_plans import ChannelPlanner
-from fusednorm.kernels.triton.launch import BoundKernel, Launcher
+from fusednorm.kernels.triton.launch import Launcher
 from fusednorm.kernels.triton.plans import Tiling
 
 
-def bind_sweep(
-    launcher: Launcher, planner: ChannelPlanner, tiling: Tiling, examples: Sequence[Any], splits: bool, **arguments: Any
-) -> tuple[BoundKernel, int]:
-    """Returns a kernel's sweep over the view, and into how many parts it cuts each column.
+class Sweep(NamedTuple):
+    launch: Launch
+    parts: int  # into which it cuts each column
 
-    `arguments` are numbers and constants, of which the kernel takes those that it names.
-    """
+
+def sweep(
+    launcher: Launcher,
+    planner: ChannelPlanner,
+    tiling: Tiling,
+    tensors: Sequence[Any],
+    *,
+    splits: bool,
+    **arguments: Any,
+) -> Sweep:
+    """`arguments` are numbers and constants, of which the kernel takes those that it names."""
     view = planner.view
-    build = launcher.build(tiling.warps, examples, **tiling.constants, POOLED=view.pool > 1, **arguments)
+    build = launcher.build(tiling.warps, tensors, **tiling.constants, POOLED=view.pool > 1, **arguments)
     parts, span = 1, tiling.steps * tiling.constants["BLOCK_R"]
     if splits:
         parts, span = planner.split(tiling, build.wave)
     sizes = view._asdict() | {"span": span, "statistics": view.statistics, "parts": parts}
-    return build.bind(parts * tiling.columns, **sizes | arguments), parts
+    return Sweep(Launch(build.bind(parts * tiling.columns, **sizes | arguments), tensors), parts)
 
 
 def report_arguments(report: Report) -> dict[str, Any]:
@@ -31,7 +40,4 @@ def report_arguments(report: Report) -> dict[str, Any]:
 
 
 def norm_arguments(norm: ChannelNorm) -> dict[str, Any]:
-    return report_arguments(norm.report) | {
-        "ACTIVATION": norm.activation.name,
-        "negative_slope": norm.activation.negative_slope,
-    }
+    return report_arguments(norm.report) | {"ACTIVATION": norm.activation, "negative_slope": norm.negative_slope}
