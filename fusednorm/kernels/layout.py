@@ -85,7 +85,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def picking(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Picks the items at these places, several times as fast as a comprehension."""
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1 or None))
 
 
 def picker(examples: Sequence[object]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -113,12 +113,9 @@ def check_backward(operands: ChannelBackwardOperands, norm: ChannelNorm) -> None
 def allocate_backward(operands: ChannelBackwardOperands, norm: ChannelNorm, wanted: Wanted) -> ChannelGradients:
     check_backward(operands, norm)
     x, strides = operands.x, strides_for(operands.x, norm)
-    return ChannelGradients(
-        dx=wanted.dx_dtype and like_input(x, strides, wanted.dx_dtype),
-        dresidual=wanted.dresidual_dtype and like_input(x, strides, wanted.dresidual_dtype),
-        dweight=wanted.dweight_dtype and dense(x.shape[1:2], wanted.dweight_dtype, x.device),
-        dbias=wanted.dbias_dtype and dense(x.shape[1:2], wanted.dbias_dtype, x.device),
-    )
+    dx, dresidual = (None if dtype is None else like_input(x, strides, dtype) for dtype in wanted[:2])
+    dweight, dbias = (None if dtype is None else dense(x.shape[1:2], dtype, x.device) for dtype in wanted[2:])
+    return ChannelGradients(dx, dresidual, dweight, dbias)
 
 
 def arranged_backward(

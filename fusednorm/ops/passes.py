@@ -106,8 +106,8 @@ class Pass:
 
     def _fake(self, *arguments: Any) -> Any:
         operands, values = self._split(arguments)
-        results, empty = self.allocate(operands, *self._options_from(*values)), operands.x.new_empty_strided
-        return _as_returned(tuple([b and empty(b.shape, b.strides, dtype=b.dtype) for b in results]))
+        buffers, empty = self.allocate(operands, *self._options_from(*values)), operands.x.new_empty_strided
+        return _as_returned(tuple([None if b is None else empty(b.shape, b.strides, dtype=b.dtype) for b in buffers]))
 
 
 @dataclass

@@ -43,7 +43,7 @@ def _take_checksum(backend: str, x: Tensor, cast_to: torch.dtype | None) -> Sequ
     """x fills its storage, and its sizes are in the key, so the replay needs no guard."""
     known = _checksums(backend, x.device, x.dtype, x.numel(), cast_to and (cast_to, x.shape, x.stride()))
     if not known:
-        y = cast_to and Buffer(tuple(x.shape), x.stride(), cast_to, x.device)
+        y = None if cast_to is None else Buffer(tuple(x.shape), x.stride(), cast_to, x.device)
         launches = kernels.load(backend).checksum(x, y)
         known.append(Replay("checksum", (x,), launches, (y, checksum_of(launches))))
     return known[0]((x,))

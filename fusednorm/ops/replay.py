@@ -13,6 +13,8 @@ from fusednorm.kernels.description import Buffer, Launches
 from fusednorm.kernels.layout import picking
 from fusednorm.ops.plans import Plan
 
+_ABSENT = -1  # the place of None among the tensors
+
 
 class _OnDevice:
     def __init__(self, label: str, index: int) -> None:
@@ -40,16 +42,33 @@ class Replay(Plan):
     def __init__(self, name: str, operands: Sequence[Any], launches: Launches, results: Sequence[Any]) -> None:
         named = chain(results, *[launch.tensors for launch in launches])
         buffers = dict.fromkeys([tensor for tensor in named if type(tensor) is Buffer])
-        place_of = {id(tensor): place for place, tensor in enumerate((None, *operands, *buffers))}.__getitem__
+        places = {id(tensor): place for place, tensor in enumerate((*operands, *buffers))}
+        place_of = (places | {id(None): _ABSENT}).__getitem__
         self.allocations = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in buffers]
-        self.launches = [(kernel, picking([*map(place_of, map(id, tensors))])) for kernel, tensors in launches]
+        self.launches = [(kernel, [*map(place_of, map(id, tensors))]) for kernel, tensors in launches]
         self.results = picking([*map(place_of, map(id, results))])
         device = operands[0].device
         self.scope, self.allocate = _scope(name, device), compat.empty_strided(device)
+        self.steps, self.runs = [(kernel, picking(places)) for kernel, places in self.launches], 0
+        self.all_at_once: Callable[[Sequence[Any]], bool] | None = None
 
     def __call__(self, operands: Sequence[Tensor | None]) -> Sequence[Any]:
         with self.scope():
-            tensors = (None, *operands, *starmap(self.allocate, self.allocations))
-            for kernel, arguments in self.launches:
-                kernel(*arguments(tensors))
+            tensors = (*operands, *starmap(self.allocate, self.allocations), None)
+            if self.all_at_once is None or not self.all_at_once(tensors):
+                for kernel, arguments in self.steps:
+                    kernel(*arguments(tensors))
+                self.runs += 1
+                if self.runs == 2:  # many sizes come only once
+                    self._join()
         return self.results(tensors)
+
+    def _join(self) -> None:
+        """A back end's kernels may offer one call for all of a pass's launches."""
+        if joined := getattr(self.launches[0][0], "joined", None):
+            self.all_at_once = joined(
+                [
+                    (kernel, [None if place == _ABSENT else place for place in places])
+                    for kernel, places in self.launches
+                ]
+            )

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import wraps
+from functools import cached_property, wraps
 from itertools import count
 from math import gcd
 from typing import Any, ParamSpec, TypeVar
@@ -22,6 +22,7 @@ from fusednorm.kernels.description import Buffer, dtypes_of
 from fusednorm.kernels.layout import picker, picking
 from fusednorm.kernels.triton import occupancy
 from fusednorm.kernels.triton.loading import loaded
+from fusednorm.kernels.triton.native import NativeLaunch, NativeLauncher, NativeLaunches, native_launcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -124,6 +125,10 @@ class Build:
             self.spills = compiled.n_spills
         self.is_ready = True
 
+    @cached_property
+    def native(self) -> NativeLauncher | None:
+        return native_launcher(self.compiled)
+
     def entry_for(self, tensors: Sequence[Tensor | None], pointers: Sequence[int]) -> tuple[Any, ...]:
         key = tuple([pointer % 16 == 0 for pointer in pointers])
         return _entry(self.misaligned.get(key) or self.misaligned.setdefault(key, self.compile(tensors)))
@@ -175,6 +180,16 @@ class DirectKernel(BoundKernel):
         start, handle, metadata = self.aligned if gcd(16, *pointers) == 16 else build.entry_for(tensors, pointers)
         stream = self.current_stream(build.device)
         start(self.programs, 1, 1, stream, handle, metadata, None, None, None, *build.spread(pointers), *self.scalars)
+
+    @staticmethod
+    def joined(launches: Sequence[tuple[Any, Sequence[int | None]]]) -> NativeLaunches | None:
+        """Takes a pass's kernels, each with the places of its tensors. Returns one call for all, if there is one."""
+        if not all(isinstance(kernel, DirectKernel) and kernel.build.native for kernel, _ in launches):
+            return None
+        native = [
+            NativeLaunch(kernel.build.native, kernel.programs, places, kernel.scalars) for kernel, places in launches
+        ]
+        return NativeLaunches(native, launches[0][0].build.device)
 
 
 def _get_ready_side_by_side(builds: list[Build]) -> None:

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusednorm.kernels.triton.launch import Build, Launcher, direct_devices, kernel
+from fusednorm.kernels.triton.launch import Build, DirectKernel, Launcher, direct_devices, kernel
 from fusednorm.kernels.triton.memory import load, store
 from fusednorm.kernels.triton.welford import root, row_sum
 
@@ -39,10 +39,13 @@ def _has_c_compiler() -> bool:
 
 def _check_a_launch(build: Build, device: torch.device, directly: bool) -> None:
     x = torch.ones(256, dtype=torch.bfloat16, device=device)
-    y = torch.zeros_like(x)
+    y, again, bound = torch.zeros_like(x), torch.zeros_like(x), build.bind(1, directly, count=_COUNT, shift=_SHIFT)
+    joined = DirectKernel.joined([(bound, (0, None, 1))])
     with torch.cuda.device(build.device):
-        build.bind(1, directly, count=_COUNT, shift=_SHIFT)(x, None, y)
-    if y.tolist() != [_FACTOR + math.sqrt(_COUNT + _SHIFT)] * _COUNT + [0] * (len(y) - _COUNT):
+        bound(x, None, y)
+        if joined is None or not joined((x, again)):
+            again = y
+    if not y.tolist() == again.tolist() == [_FACTOR + math.sqrt(_COUNT + _SHIFT)] * _COUNT + [0] * (len(y) - _COUNT):
         raise ArithmeticError("a test kernel computed a wrong value")
 
 
