@@ -1,6 +1,6 @@
 """BatchNorm and GroupNorm in autograd's graph: what they save, and how their gradients are planned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from fusednorm.ops import channels, dispatch, reference
 from fusednorm.ops.channels import Wanted
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.passes import Pass
-from fusednorm.ops.plans import Detour, Plan, Plans, any_sizes, wants_grad
+from fusednorm.ops.plans import Detour, Known, Plan, Plans, any_sizes, nothing_known, wants_grad
 from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
 from fusednorm.ops.saving import Gradients, gradient_dtypes, only_wanted, saved_tensors
 from fusednorm.ops.second_order import Backward
@@ -82,9 +82,9 @@ class ChannelDerivative:
         takes_steps = norm.keeps_stats and norm.activation is None and not has_residual
         self.rebuilder = Rebuilder(self.rebuild, place_of_stats, norm.backend, has_residual, takes_steps)
 
-    def save(self, ctx: Any, operands: ChannelOperands, y: Tensor, stats: Tensor) -> None:
+    def save(self, ctx: Any, known: Known, operands: ChannelOperands, y: Tensor, stats: Tensor) -> None:
         x, residual, weight, bias = operands[:4]
-        ctx.derivative = self
+        ctx.derivative, ctx.known = self, known
         ctx.set_materialize_grads(False)
         if self.for_the_activation != "residual":
             residual = y if self.for_the_activation == "y" else None
@@ -102,7 +102,7 @@ class ChannelDerivative:
             dy = torch.zeros_like(x, dtype=self.norm.out_dtype)
         if x is None:  # no wanted gradient depends on it, so dy can stand in
             x = dy.detach()
-        return self.plans.run(None, ChannelBackwardOperands(x, residual, weight, bias, stats, dy))
+        return self.plans.run_backward(ctx.known, None, ChannelBackwardOperands(x, residual, weight, bias, stats, dy))
 
     def _plan(self, _: None, operands: ChannelBackwardOperands) -> Plan:
         norm, wanted = self.norm, self.wanted
@@ -171,7 +171,7 @@ class ChannelNormFunction(torch.autograd.Function):
         """Autograd sees only tensors that are arguments themselves, so x, the residual and the parameters follow."""
         y, stats = plan.forward(operands)
         derivative: Any = plan.derivative
-        derivative.save(ctx, operands, y, stats)
+        derivative.save(ctx, plan.backward, operands, y, stats)
         if recording.observer is not None:
             recording.observer(ctx, derivative.rebuilder, differentiable[:2], operands.weight, operands.bias, y)
         return y
@@ -194,6 +194,7 @@ class ChannelPlan(Plan):
 
     forward: Plan
     derivative: ChannelDerivative | None = None
+    backward: Known = field(default_factory=nothing_known)  # the calls that have been prepared for it
 
     def __call__(self, operands: ChannelOperands) -> Tensor:
         if self.derivative is None:
@@ -220,7 +221,7 @@ def plan(
 def register_derivative(forward: Pass, derivative: type[ChannelDerivative]) -> None:
     def setup_context(ctx: Any, operands: ChannelOperands, norm: ChannelNorm, results: tuple[Tensor, Tensor]) -> None:
         y, stats = results
-        derivative(norm, operands).save(ctx, operands, y, stats)
+        derivative(norm, operands).save(ctx, nothing_known(), operands, y, stats)
         ctx.mark_non_differentiable(stats)
 
     forward.register_derivative(setup_context, lambda ctx, dy, _: ctx.derivative.gradients(ctx, dy))

@@ -60,6 +60,13 @@ class _Variant(NamedTuple):
     plan: Plan
 
 
+Known = tuple[list[_Variant], list[_Variant]]
+
+
+def nothing_known() -> Known:
+    return [], []
+
+
 def new_table() -> Callable[..., list[Any]]:
     """It gives each key a list to fill, and keeps those of the keys that were used last."""
     _tables.add(table := lru_cache(KEYS_KEPT)(lambda *key: []))
@@ -87,6 +94,23 @@ def _can_be_kept(options: object, operands: Sequence[Any]) -> bool:
     if isinstance(options, tuple) and any(isinstance(option, Tensor) for option in options):
         return False
     return all(t is None or (isinstance(t, Tensor) and compat.with_memory(t) is t) for t in operands)
+
+
+def _modes() -> tuple[Hashable, ...]:
+    """Those that a native guard does not see."""
+    return requested_backend(), _is_grad_enabled(), forward_ad_active()
+
+
+def _fitting(variants: list[_Variant], operands: Any) -> Plan | None:
+    """Returns the prepared call for these operands, which it has seen to have their memory."""
+    for present, fits, extents, plan in variants:
+        tensors = present(operands)
+        if fits(*tensors):
+            for tensor, (itemsize, extent) in zip(tensors, extents):  # noqa: B905 (which would be slower)
+                if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
+                    checks.memory(operands)
+            return plan
+    return None
 
 
 def _keep(variants: list[_Variant], operands: Any, plan: Plan, leaves_sizes_open: bool = False) -> None:
@@ -128,24 +152,27 @@ class Plans(Generic[Options, Operands]):
         x = operands[0]
         if type(x) not in PLAIN_TENSORS:  # its sizes may be symbols
             return self._new_plan(options, operands).prepare(operands)(operands)
-        modes = requested_backend(), _is_grad_enabled(), forward_ad_active(), *map(type, operands)
         try:
-            variants = self.prepared(options, x.shape, modes)
+            variants = self.prepared(options, x.shape, *_modes(), *map(type, operands))
         except (TypeError, RuntimeError):  # the planner will name the fault
             variants = []
-        for present, fits, extents, plan in variants:
-            tensors = present(operands)
-            if fits(*tensors):
-                for tensor, (itemsize, extent) in zip(tensors, extents):  # noqa: B905 (which would be slower)
-                    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + extent:
-                        checks.memory(operands)
-                return plan(operands)
-        return self._prepare(options, operands, modes, variants)(operands)
+        return (_fitting(variants, operands) or self._prepare(options, operands, variants))(operands)
 
-    def _prepare(self, options: Options, operands: Operands, modes: Hashable, variants: list[_Variant]) -> Plan:
+    def run_backward(self, known: Known, options: Options, operands: Operands) -> Any:
+        """`known` belongs to one prepared forward, which settles what operands there are, but for the last."""
+        if _is_dynamo_compiling() or _is_grad_enabled() or forward_ad_active():
+            return self.run(options, operands)
+        variants = known[operands[-1] is None]
+        return (_fitting(variants, operands) or self._prepare(options, operands, variants))(operands)
+
+    def _prepare(self, options: Options, operands: Operands, variants: list[_Variant]) -> Plan:
         """The full path, with every check."""
         try:
-            kinds = [] if self.key_of is None else self.by_kind(options, self.key_of(options, operands), modes)
+            kinds = (
+                []
+                if self.key_of is None
+                else self.by_kind(options, self.key_of(options, operands), *_modes(), *map(type, operands))
+            )
         except (AttributeError, IndexError, TypeError, RuntimeError):
             kinds = []
         plan = next((kind.plan for kind in kinds if kind.fits(*kind.present(operands))), None)

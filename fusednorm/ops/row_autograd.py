@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm in autograd's graph: what they save, and how their gradients are planned."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fusednorm.kernels.contracts import RowBackwardOperands, RowNorm, RowOperand
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import dispatch, reference, rows
 from fusednorm.ops.dispatch import Path
-from fusednorm.ops.plans import Detour, Plan, Plans, any_sizes, wants_grad
+from fusednorm.ops.plans import Detour, Known, Plan, Plans, any_sizes, nothing_known, wants_grad
 from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
 from fusednorm.ops.rows import Wanted
 from fusednorm.ops.saving import Gradients, gradient_dtypes, only_wanted, saved_tensors
@@ -57,9 +57,9 @@ class RowDerivative:
         place_of_gate = RowBackwardOperands._fields.index("gate")
         self.rebuilder = Rebuilder(self.rebuild if can_rebuild else None, place_of_gate, norm.backend)
 
-    def save(self, ctx: Any, operands: RowOperands, total: Tensor | None, stats: Tensor) -> None:
+    def save(self, ctx: Any, known: Known, operands: RowOperands, total: Tensor | None, stats: Tensor) -> None:
         x, _, weight, bias, gate = operands
-        ctx.derivative = self
+        ctx.derivative, ctx.known = self, known
         ctx.set_materialize_grads(False)
         normalized = x if total is None else total
         ctx.save_for_backward(
@@ -73,7 +73,7 @@ class RowDerivative:
             return only_wanted(self.wanted, (dtotal, dtotal, None, None, None))
         if x is None:  # no wanted gradient depends on it, so dy can stand in
             x = dy.detach()
-        return self.plans.run(None, RowBackwardOperands(x, weight, bias, gate, stats, dy, dtotal))
+        return self.plans.run_backward(ctx.known, None, RowBackwardOperands(x, weight, bias, gate, stats, dy, dtotal))
 
     def _plan(self, _: None, operands: RowBackwardOperands) -> Plan:
         norm, wanted = self.norm, self.wanted
@@ -125,7 +125,7 @@ class RowNormFunction(torch.autograd.Function):
         """Autograd sees only tensors that are arguments themselves, so the operands follow once more."""
         y, total, stats = plan.forward(operands)
         derivative: Any = plan.derivative
-        derivative.save(ctx, operands, total, stats)
+        derivative.save(ctx, plan.backward, operands, total, stats)
         if recording.observer is not None:
             recording.observer(ctx, derivative.rebuilder, operands, operands.weight, operands.bias, y)
         if total is None:
@@ -152,6 +152,7 @@ class RowPlan(Plan):
 
     forward: Plan
     derivative: RowDerivative | None
+    backward: Known = field(default_factory=nothing_known)  # the calls that have been prepared for it
 
     def __call__(self, operands: RowOperands) -> Any:
         """Returns y; with a residual, y and the sum."""
@@ -171,7 +172,7 @@ def plan(path: Path, norm: RowNorm, operands: RowOperands) -> Plan:
 
 def _setup_context(ctx: Any, operands: RowOperands, norm: RowNorm, results: Any) -> None:
     (_, total, stats), derivative = results, RowDerivative(norm, operands)
-    derivative.save(ctx, operands, total, stats)
+    derivative.save(ctx, nothing_known(), operands, total, stats)
     ctx.mark_non_differentiable(*([stats, total] if total is not None and derivative.has_constant_sum else [stats]))
 
 
@@ -207,12 +208,14 @@ class _ExposedSumPlan(Plan):
 
     forward: Plan
     derivative: RowDerivative
+    backward: Known = field(default_factory=nothing_known)
 
     def __call__(self, operands: RowOperands) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
             y, total, stats = self.forward(operands)
         exposed = _SumFunction.apply(operands.x, operands.residual, [total])
-        return RowPlan(_Computed(y, stats), self.derivative)(operands._replace(x=exposed, residual=None)), exposed
+        node = RowPlan(_Computed(y, stats), self.derivative, self.backward)
+        return node(operands._replace(x=exposed, residual=None)), exposed
 
     def prepare(self, operands: RowOperands) -> Plan:
         return _ExposedSumPlan(self.forward.prepare(operands), self.derivative)
