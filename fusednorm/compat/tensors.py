@@ -114,3 +114,12 @@ def tensors_in(structure: Any) -> list[Tensor]:
         elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
             found += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
     return found
+
+
+def intercept_calls(op: Any, shortcut: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls of an op of ours from Python go to `shortcut` first. Returns the way on, through the dispatcher.
+
+    A torch that no longer reads this attribute dispatches every call.
+    """
+    dispatched, op._op = getattr(op, "_op", op), shortcut
+    return dispatched

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusednorm import compat
 from fusednorm.kernels.description import Buffer, Launches
-from fusednorm.ops.dispatch import Path
+from fusednorm.ops.dispatch import Path, has_plain_operands
 from fusednorm.ops.plans import KEYS_KEPT, Plan, Plans
 from fusednorm.ops.replay import Replay
 
@@ -66,6 +66,8 @@ class Pass:
         _library.impl(name, self._real, "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.fusednorm, name).default
         torch.library.register_fake(self.op, self._fake, lib=_library)
+        self._dispatched = compat.intercept_calls(self.op, self._shortcut)
+        self._shortcuts: Plans[tuple[Any, ...], Any] = Plans(self._plan_shortcut)
 
     def replay(self, options: tuple[Any, ...], operands: Any) -> Replay:
         results = self.allocate(operands, *options)
@@ -98,6 +100,19 @@ class Pass:
     def _options_from(self, *values: Any) -> tuple[Any, ...]:
         remaining: Iterator[Any] = iter(values)
         return tuple([record(*[next(remaining) for _ in record._fields]) for record in self.options])
+
+    @compat.never_compiled
+    def _shortcut(self, *arguments: Any, **keywords: Any) -> Any:
+        """Inductor's code calls the op from Python. The dispatcher would convert each argument four times over."""
+        if keywords or torch.is_grad_enabled() or type(arguments[0]) not in compat.PLAIN_TENSORS or compat.is_watched():
+            return self._dispatched(*arguments, **keywords)
+        operands, values = self._split(arguments)
+        return _as_returned(self._shortcuts.run(self._known_options(*values), operands))
+
+    def _plan_shortcut(self, options: tuple[Any, ...], operands: Any) -> Plan:
+        if has_plain_operands(operands) and not operands.x.is_meta:
+            return self.replay(options, operands)
+        return _ThroughOp(self._dispatched, options)
 
     @compat.never_compiled
     def _real(self, *arguments: Any) -> Any:

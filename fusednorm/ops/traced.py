@@ -7,6 +7,7 @@ get the custom op or the inlined maths.
 from collections.abc import Sequence
 from typing import Any
 
+from fusednorm import compat
 from fusednorm.kernels.contracts import ChannelNorm, ChannelOperands, RowNorm, RowOperands
 from fusednorm.ops import dispatch
 from fusednorm.ops.channel_norm import channel_norm
@@ -26,6 +27,8 @@ def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
 
 def in_a_graph(norm: RowNorm | ChannelNorm, operands: Any, recompute: bool = False, stamp: str = "") -> Any:
     """The `stamp` is only there to be in the key of a compiler's cache."""
+    if type(operands.x) in compat.PLAIN_TENSORS:  # the graph is being run, and not compiled
+        return run(norm, operands)
     choice = dispatch.choice
     before, choice.in_graph, choice.recompute = (choice.in_graph, choice.recompute), True, recompute
     try:
