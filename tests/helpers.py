@@ -57,7 +57,7 @@ def watch_primitives(name):
         def plan(*args, primitive=primitive, planner=getattr(backend, primitive), **options):  # noqa: B008
             def report(_):
                 for calls in _watchers:
-                    calls.append(primitive)
+                    calls.append("channels_forward" if primitive == "channels_normalize" else primitive)
 
             return [Launch(report, [None]), *planner(*args, **options)]
 

@@ -3,6 +3,7 @@
 from fusednorm.compat.autograd import *
 from fusednorm.compat.distributed import *
 from fusednorm.compat.dynamo import *
+from fusednorm.compat.inductor import *
 from fusednorm.compat.modes import *
 from fusednorm.compat.modules import *
 from fusednorm.compat.names import *

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import fx
 
 from fusednorm import compat
+from fusednorm.graph import cuda_graphs
 from fusednorm.graph.calls import formula
 from fusednorm.graph.fusing import Outcome, fuse, regions
 from fusednorm.graph.running import eagerly
@@ -50,19 +51,23 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
     return counted
 
 
-def fuse_norms(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
-    """Returns the graph with its norms fused. `mode` and `options` are accepted, as by torch's, and ignored."""
+def fuse_norms(
+    module: fx.GraphModule, example_inputs: Sequence[Any], mode: str | None = None, **_: Any
+) -> Callable[..., Any]:
+    """Returns the graph with its norms fused. Of torch's `mode` and `options`, it heeds only a wish for CUDA graphs."""
     if not compat.FUSING.is_available():
         return eagerly(module)
     nodes = [node for region in module.modules() if isinstance(region, fx.GraphModule) for node in region.graph.nodes]
     recomputes = any(map(compat.in_marked_modules(compat.RECOMPUTES), nodes))
     mark = NORMS_ONLY if any(map(compat.in_marked_modules(compat.EXCLUDED), nodes)) else True
-    fused = _logged(module, fuse(module))
+    fused = _logged(module, outcome := fuse(module))
     compilation = compat.current_compilation()
     is_first = compilation not in _found
     _found[compilation] = _found.get(compilation, 0) + fused
-    forward = eagerly(module)
-    forward = partial(recomputing, mark, forward) if recomputes else forward
+    if mode in cuda_graphs.MODES and cuda_graphs.can_replay(module):
+        forward = cuda_graphs.replayed(module, example_inputs, outcome)
+    else:
+        forward = partial(recomputing, mark, eagerly(module)) if recomputes else eagerly(module)
     if fused or not is_first:
         return forward
     if compat.is_under_a_skipped_forward() or module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]

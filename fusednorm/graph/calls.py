@@ -30,11 +30,17 @@ def fused_rows(
 
 
 def fused_frozen(
-    dtype: torch.dtype, options: Any, x: Tensor, residual: Tensor | None, *by_channel: Any, **_: Any
+    dtype: torch.dtype,
+    options: Any,
+    x: Tensor,
+    residual: Tensor | None,
+    *by_channel: Any,
+    generates_code: bool = True,
+    **_: Any,
 ) -> Tensor:
     flat = (tensor if tensor is None or tensor.dim() == 1 else tensor.flatten() for tensor in by_channel)
     call, tensors = decoded(options, x.to(dtype) if dtype is torch.float64 else x, residual, *flat)
-    return in_a_graph(call._replace(out_dtype=dtype), tensors)
+    return in_a_graph(call._replace(out_dtype=dtype), tensors, generates_code=generates_code)
 
 
 def _of_rows(match: Match) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from torch import fx
 from fusednorm import compat
 from fusednorm.graph.calls import fused_frozen, fused_rows
 from fusednorm.graph.from_fx import fake_of
-from fusednorm.graph.fusing import fuse, regions
+from fusednorm.graph.fusing import Outcome, fuse, regions
 from fusednorm.graph.match import Match
 from fusednorm.ops import dispatch
 from fusednorm.ops.traced import fused_norm
@@ -35,19 +35,24 @@ def _is_converted(core: fx.Node) -> bool:
     return core.target is fused_norm or compat.in_converted_modules(core)
 
 
-def stamp_for_the_cache(module: fx.GraphModule) -> None:
-    """AOTAutograd caches a graph with calls of ours only if each says what it will be traced into."""
+def own_calls(module: fx.GraphModule) -> list[fx.Node]:
+    nodes = [node for region in regions(module) for node in region.graph.nodes]
+    return [node for node in nodes if node.target in (fused_norm, fused_rows, fused_frozen)]
+
+
+def mark_for_the_compiler(module: fx.GraphModule, outcome: Outcome) -> None:
+    """Tells each call whether it is to be recomputed, and AOTAutograd's cache what it will be traced into."""
+    is_recomputed = compat.in_marked_modules(compat.RECOMPUTES)
+    for match, core, call in outcome.fused:
+        is_rebuilt_anyway = _is_a_factor(match) and call.kwargs.get("generates_code", True)
+        call.update_kwarg("recompute", is_recomputed(core) or is_rebuilt_anyway)
+    for call in own_calls(module):
+        backends = {dispatch.choose(fake.device)[0] for fake in compat.tensors_in(fake_of(call))}
+        call.update_kwarg("stamp", stamp := " ".join([_version(), *sorted(backends)]))
+        call.meta.update(is_wrapped=True, user_cache_hash=stamp)
     for region in regions(module):
-        for node in region.graph.nodes:
-            if node.target in (fused_norm, fused_rows, fused_frozen):
-                backends = {dispatch.choose(fake.device)[0] for fake in compat.tensors_in(fake_of(node))}
-                node.update_kwarg("stamp", stamp := " ".join([_version(), *sorted(backends)]))
-                node.meta.update(is_wrapped=True, user_cache_hash=stamp)
         region.recompile()
 
 
 def fuse_converted(module: fx.GraphModule) -> None:
-    is_recomputed = compat.in_marked_modules(compat.RECOMPUTES)
-    for match, core, call in fuse(module, _is_converted).fused:
-        call.update_kwarg("recompute", is_recomputed(core) or _is_a_factor(match))
-    stamp_for_the_cache(module)
+    mark_for_the_compiler(module, fuse(module, _is_converted))

@@ -21,6 +21,7 @@ from fusednorm.ops import (
     dispatch,
     layouts,
     native,
+    rank_passes,
     reference,
     small_planes,
     synchronised,
@@ -101,6 +102,19 @@ class _UpdatingAfterwards(Plan):
         return y
 
 
+@dataclass
+class _UpdatingInOneLaunch(Plan):
+    """For a compiler that would make a dozen launches of `_UpdatingAfterwards`."""
+
+    with_statistics: Plan
+    update: Plan
+
+    def __call__(self, operands: Any) -> Tensor:
+        y, stats = self.with_statistics(ChannelOperands(*operands[:4]))
+        self.update(rank_passes.Updated(stats, operands.running_mean, operands.running_var, operands.batches))
+        return y
+
+
 def _kernels_can_update(operands: ChannelOperands) -> bool:
     if any(buffer is None or not buffer.is_contiguous() for buffer in (operands.running_mean, operands.running_var)):
         return False
@@ -177,7 +191,12 @@ def _plan_without_a_copy(path: Path, norm: ChannelNorm, operands: ChannelOperand
     if updates and (path is not Path.KERNELS or norm.groups or not _kernels_can_update(operands)):
         with_statistics = synchronised.plan_with_statistics if in_two_ops else channels.FORWARD.plan
         pure = with_statistics(Path.CUSTOM_OP if path is Path.KERNELS else path, norm)
-        return _Counting(norm, _UpdatingAfterwards(norm, pure))
+        compiler = dispatch.compiler_of(operands.x) if path is Path.CUSTOM_OP else None
+        if compiler is None or compiler.generates_code or norm.groups or not _kernels_can_update(operands):
+            return _Counting(norm, _UpdatingAfterwards(norm, pure))
+        counts = operands.batches is not None and norm.momentum is not None
+        updating = _UpdatingInOneLaunch(pure, rank_passes.UPDATE.plan(path, norm._replace(counts=counts)))
+        return updating if counts else _Counting(norm, updating)
     plan = synchronised.plan if in_two_ops else channel_autograd.plan
     if operands.batches is None:
         return plan(path, norm, operands)

@@ -43,15 +43,23 @@ class Route(NamedTuple):
     reason: str
 
 
+class Compiler(NamedTuple):
+    generates_code: bool  # and so fuses pointwise maths. Otherwise each operator is a launch
+    recomputes: bool  # whether it is to rebuild the norm's result in backward
+
+
 class _Choice(threading.local):
     # Not a ContextVar, which torch.compile cannot read.
     def __init__(self) -> None:
         self.name: str | None = None
-        self.in_graph = False  # whether the call is a node of a graph of torch.compile's
-        self.recompute = False  # whether that compiler is to rebuild the result in backward
+        self.compiler: Compiler | None = None  # while the call is traced as a node of a graph of torch.compile's
 
 
 choice = _Choice()
+
+
+def compiler_of(x: Tensor) -> Compiler | None:
+    return choice.compiler if type(x) in compat.TRACED_TENSORS else None
 
 
 def _checked(name: str, source: str) -> str:
@@ -199,14 +207,14 @@ def route(
     checks.tensors(op, **operands._asdict())
     x, tensors = operands.x, [tensor for tensor in operands if tensor is not None]
     chosen = _forward_route(x, tensors, collective, takes_complex)
-    if chosen.path is Path.CUSTOM_OP and choice.in_graph and type(x) in compat.TRACED_TENSORS and not collective:
+    if chosen.path is Path.CUSTOM_OP and (compiler := compiler_of(x)) and compiler.generates_code and not collective:
         reason = "it is pointwise, and may fold into a convolution" if pointwise else _compiler_is_better(op, x)
         chosen = chosen if reason is None else Route(Path.INLINED, chosen.backend, reason)
     return _logged(op, x, chosen)
 
 
 def is_recomputed_by_a_compiler(x: Tensor) -> bool:
-    return choice.recompute and type(x) in compat.TRACED_TENSORS and torch.is_grad_enabled()
+    return (compiler := compiler_of(x)) is not None and compiler.recomputes and torch.is_grad_enabled()
 
 
 def runs_now(path: Path, x: Tensor) -> bool:

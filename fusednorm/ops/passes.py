@@ -39,6 +39,8 @@ class Pass:
 
     - `allocate(operands, *options)` checks them and returns the results, as buffers. Its sizes may be symbols.
     - `describe(operands, results, *options)` returns the launches that fill those.
+
+    It `updates` the operands of these names. An op with no `results` returns its one result, which is None.
     """
 
     def __init__(
@@ -51,12 +53,16 @@ class Pass:
         allocate: Callable[..., Sequence[Buffer | None]],
         describe: Callable[..., Launches],
         tags: Sequence[torch.Tag] = (),
+        updates: Sequence[str] = (),
     ) -> None:
         self.operands, self.options, self.allocate, self.describe = operands, options, allocate, describe
         self.suffix = "_backward" if name.endswith("_backward") else ""
         self.replays: Plans[tuple[Any, ...], Any] = Plans(self.replay)
         types = [
             (field, _SCHEMA_TYPES[kind]) for r in (operands, *options) for field, kind in get_type_hints(r).items()
+        ]
+        types = [
+            (name, kind.replace("Tensor", f"Tensor({name}!)") if name in updates else kind) for name, kind in types
         ]
         self.operand_count, self.argument_count = len(operands._fields), len(types)
         self._lists = [place for place, (_, kind) in enumerate(types) if kind.endswith("[]")]

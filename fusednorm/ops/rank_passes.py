@@ -13,7 +13,7 @@ from fusednorm.kernels.contracts import (
     ChannelSums,
     Reported,
 )
-from fusednorm.kernels.description import Buffer, Launches, dense
+from fusednorm.kernels.description import Buffer, Copies, Launches, dense
 from fusednorm.ops import channels, checks
 from fusednorm.ops.channels import ANY_LAYOUT, Wanted
 from fusednorm.ops.passes import Pass
@@ -42,6 +42,13 @@ class Summed(NamedTuple):
     stats: Tensor
     dy: Tensor
     sums: Tensor  # over all ranks
+
+
+class Updated(NamedTuple):
+    x: Tensor  # the merged statistics
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor | None
 
 
 def _allocate_state(operands: Measured, norm: ChannelNorm) -> tuple[Buffer]:
@@ -93,6 +100,20 @@ def _describe_dx(operands: Summed, results: tuple[Buffer], norm: ChannelNorm, _:
     return copies + kernels.load(norm.backend).channel_dx(norm, view, given, sums, dx)
 
 
+def _allocate_update(operands: Updated, norm: ChannelNorm) -> tuple[None]:
+    stats, mean, var, _ = operands
+    checks.operands(norm.op, stats, stats.shape[1:], running_mean=mean, running_var=var)
+    return (None,)
+
+
+def _describe_update(operands: Updated, _: tuple[None], norm: ChannelNorm) -> Launches:
+    """The merge of one state is that state, which it blends into the running statistics."""
+    copies, (stats, mean, var, batches) = Copies(), operands
+    states, unused = copies.contiguous(stats), dense(stats.shape, stats.dtype, stats.device)
+    reported = Reported(batches=batches, mean=mean, spread=var, stats=unused)
+    return copies + kernels.load(norm.backend).merge(norm.report, 1, stats.shape[1], states, reported)
+
+
 STATE = Pass(
     "rank_state",
     operands=Measured,
@@ -128,4 +149,13 @@ DX = Pass(
     allocate=_allocate_dx,
     describe=_describe_dx,
     tags=ANY_LAYOUT,
+)
+UPDATE = Pass(
+    "update_running",
+    operands=Updated,
+    options=[ChannelNorm],
+    results=0,
+    allocate=_allocate_update,
+    describe=_describe_update,
+    updates=("running_mean", "running_var", "batches"),
 )

@@ -25,16 +25,18 @@ def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
     return ChannelNorm(*options), ChannelOperands(*operands)
 
 
-def in_a_graph(norm: RowNorm | ChannelNorm, operands: Any, recompute: bool = False, stamp: str = "") -> Any:
+def in_a_graph(
+    norm: RowNorm | ChannelNorm, operands: Any, recompute: bool = False, generates_code: bool = True, stamp: str = ""
+) -> Any:
     """The `stamp` is only there to be in the key of a compiler's cache."""
     if type(operands.x) in compat.PLAIN_TENSORS:  # the graph is being run, and not compiled
         return run(norm, operands)
     choice = dispatch.choice
-    before, choice.in_graph, choice.recompute = (choice.in_graph, choice.recompute), True, recompute
+    before, choice.compiler = choice.compiler, dispatch.Compiler(generates_code, recompute)
     try:
         return run(norm, operands)
     finally:
-        choice.in_graph, choice.recompute = before
+        choice.compiler = before
 
 
 def fused_norm(options: tuple[Any, ...], *operands: Any, **for_a_compiler: Any) -> Any:

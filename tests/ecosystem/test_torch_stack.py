@@ -15,7 +15,8 @@ import helpers
 from cases import CASES
 from everything import Everything, assert_same_step, image
 from fusednorm import functional as fn
-from fusednorm.ops import channels
+from fusednorm.kernels.contracts import ChannelNorm
+from fusednorm.ops import channels, rank_passes
 from fusednorm.ops.plans import forget_plans
 from helpers import (
     BF16,
@@ -81,6 +82,9 @@ def test_opcheck_on_every_op_as_it_is_really_called(backend, lone_rank, arrange)
     with CustomOpCalls() as recorder:
         for model in Everything(), fusednorm.SyncBatchNorm(4, device=helpers.DEVICE):
             model(arrange(image()).requires_grad_()).sum().backward()
+        mean, var, count = fusednorm.BatchNorm1d(4, device=helpers.DEVICE).buffers()
+        norm = ChannelNorm("batch_norm", 1e-5, momentum=0.1, backend=backend, counts=True)
+        rank_passes.UPDATE.op(torch.ones(5, 4, device=helpers.DEVICE) * 2, mean, var, count, *norm)
     first_calls = dict(recorder.calls[::-1])
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusednorm::")}
     assert {op.name() for op in first_calls} == registered

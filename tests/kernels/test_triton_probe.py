@@ -13,7 +13,7 @@ from commands import needs_extra
 from helpers import randn, run_python
 
 pytest.importorskip("triton")
-from fusednorm.kernels.triton import launch, probe
+from fusednorm.kernels.triton import launch, native, probe
 
 
 @pytest.fixture
@@ -165,3 +165,25 @@ def test_the_kernels_of_one_call_are_compiled_side_by_side(monkeypatch):
 
     monkeypatch.setattr(launch.occupancy, "gpu", lambda device: launch.occupancy.H100)
     assert waves(4, 8) == [2 * 132, 132], "the waves follow from the builds' registers"
+
+
+@pytest.mark.parametrize("takes_a_tuple", [False, True])
+def test_the_native_launcher_gets_what_tritons_python_would_give_it(monkeypatch, takes_a_tuple):
+    class Wrapper:
+        global_scratch_size = profile_scratch_size = 0
+
+        def __call__(self, x, y, z, stream, handle, metadata, launch_metadata, enter, leave, *arguments):
+            self.launch(x, y, z, stream, handle, "flag", metadata, *([arguments] if takes_a_tuple else arguments))
+
+    compiled = SimpleNamespace(run=Wrapper(), function=2, packed_metadata=(4, 1))
+    compiled.run.launch = started = mock.Mock()
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda device: 9))
+    monkeypatch.setattr(native.triton.runtime, "driver", driver)
+    launches = native.NativeLaunches([native.NativeLaunch(native.native_launcher(compiled), 5, [1, None], (0.5,))], 0)
+    x = torch.empty(8)
+    assert launches([None, x]) and not launches([None, x[1:]])
+    compiled.run(5, 1, 1, 9, 2, (4, 1), None, None, None, x.data_ptr(), 0, 0.5)
+    ours, tritons = started.call_args_list
+    assert ours == tritons
+    compiled.run.global_scratch_size = 64
+    assert native.native_launcher(compiled) is None

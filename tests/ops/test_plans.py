@@ -14,7 +14,7 @@ import fusednorm
 import helpers
 from cases import CASES
 from fusednorm import functional as fn
-from fusednorm.ops import dispatch, plans
+from fusednorm.ops import dispatch, plans, replay
 from helpers import BF16, as_tuple, assert_near, assert_parity, channels_last, exact_row_norm, randn
 
 
@@ -202,6 +202,7 @@ LAYERS = [
     "graph.fusing",
     "graph.running",
     "graph.for_compilers",
+    "graph.cuda_graphs",
     "graph.backend",
     "graph.assumptions",
     "graph.forward",
@@ -299,3 +300,48 @@ def test_moments_and_short_groups_of_new_sizes_need_no_new_plan(cpu, routed):
         case = CASES["channel_layer_norm"]
         assert_parity(case.fused, case.exact, *case.inputs((batch, 4, batch)), tolerance=1e-5)
     assert len(routed) == 6
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "batch_norm", "group_norm", "var_mean"])
+def test_slices_of_other_lengths_need_no_new_plan(cpu, routed, name):
+    case = CASES[name]
+    for length in 9, 11, 13:  # GroupNorm plans for each size of a smaller plane
+        whole, *others = case.inputs((3, 4, 15, 8))
+        assert_parity(case.fused, case.exact, whole[:, :, :length], *others, tolerance=1e-5)
+        if length == 9:
+            routed.clear()
+    assert not routed
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "batch_norm", "var_mean"])
+def test_a_warm_call_describes_nothing_and_still_sees_a_shrunk_storage(backend, monkeypatch, name):
+    inputs = CASES[name].inputs()
+    want, *_ = [step(name, inputs) for _ in range(3)]
+    monkeypatch.setattr(replay.Replay, "__init__", None)
+    assert all(map(torch.equal, step(name, inputs), want))
+    inputs[0].untyped_storage().resize_(inputs[0].nbytes - 4)
+    with pytest.raises(RuntimeError, match="storage holds"):
+        step(name, inputs)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "batch_norm"])
+def test_a_warm_call_takes_a_misaligned_input(backend, name):
+    x, *others = CASES[name].inputs()
+    shifted = x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+    for data in x, x, x, shifted:
+        assert_parity(CASES[name].fused, CASES[name].exact, data, *others, tolerance=1e-5)
+
+
+def test_a_warm_custom_op_still_goes_to_whatever_must_see_it(cpu):
+    x = randn(3, 4)
+    with helpers.CustomOpCalls() as recorder:
+        fn.layer_norm(x, (4,))
+    ((op, (_, *others)),) = recorder.calls
+    with torch.no_grad():
+        want = [op(x, *others)[0] for _ in range(3)][-1]
+        assert_near(want, exact_row_norm(x.double()))
+        assert torch.equal(op(torch._neg_view(x), *others)[0], -want)
+        assert op(x.to("meta"), *others)[0].is_meta
+        with recorder:
+            op(x, *others)
+    assert len(recorder.calls) == 2 and op(x.requires_grad_(), *others)[0].requires_grad

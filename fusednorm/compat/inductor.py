@@ -1,0 +1,31 @@
+"""Inductor as a way to torch's CUDA-graph trees. It takes seconds to import, so nothing here does that early."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fusednorm.compat.names import Feature, find
+
+_SETTINGS = {
+    "triton.cudagraphs": True,
+    "layout_optimization": False,  # the code has chosen its layouts
+    "selective_decompose": False,  # which would trace the graph again, and lose its marks for recomputing
+    # Of the passes after autograd, only the one that lets an op update a buffer in place is wanted.
+    "use_post_grad_passes": True,
+    "pattern_matcher": False,
+    "reorder_for_locality": False,
+}
+CUDA_GRAPHS = Feature(
+    "fusednorm's compiler replays no CUDA graph",
+    "torch._inductor.lite_mode_options",
+    "torch._inductor.compile_fx.compile_fx",
+    *(f"torch._inductor.config.{name}" for name in _SETTINGS),
+)
+
+
+def compiled_to_cuda_graphs(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    settings = find("torch._inductor.lite_mode_options") | _SETTINGS
+    return find("torch._inductor.compile_fx.compile_fx")(
+        module, example_inputs, config_patches=settings, decompositions={}
+    )
