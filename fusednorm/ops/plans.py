@@ -113,15 +113,15 @@ def _fitting(variants: list[_Variant], operands: Any) -> Plan | None:
     return None
 
 
-def _keep(variants: list[_Variant], operands: Any, plan: Plan, leaves_sizes_open: bool = False) -> None:
-    present = picker(operands)
+def _variant(present: Any, operands: Any, plan: Plan, any_size: Sequence[bool] = ()) -> _Variant:
     tensors = present(operands)
-    any_size = present([name in _SIZED_BY_THE_INPUT for name in operands._fields]) if leaves_sizes_open else ()
-    fits = compat.guard_for(tensors, any_size)
-    if fits(*tensors):  # it fails where one tensor is given twice
-        extents = [(tensor.itemsize, checks.extent(tensor)) for tensor in tensors]
-        # The list is replaced in one step, so threads need no lock.
-        variants[:] = _Variant(present, fits, extents, plan), *variants[: VARIANTS_KEPT - 1]
+    extents = [(tensor.itemsize, checks.extent(tensor)) for tensor in tensors]
+    return _Variant(present, compat.guard_for(tensors, any_size), extents, plan)
+
+
+def _keep(variants: list[_Variant], variant: _Variant) -> None:
+    """The list is replaced in one step, so threads need no lock."""
+    variants[:] = variant, *variants[: VARIANTS_KEPT - 1]
 
 
 def _has_inference_tensors(operands: Any) -> bool:
@@ -175,16 +175,19 @@ class Plans(Generic[Options, Operands]):
             )
         except (AttributeError, IndexError, TypeError, RuntimeError):
             kinds = []
-        plan = next((kind.plan for kind in kinds if kind.fits(*kind.present(operands))), None)
-        if plan is not None:
-            checks.memory(operands)
-        else:
-            plan = self._new_plan(options, operands)
-            if not _can_be_kept(options, operands):
-                return plan.prepare(operands)
-            if self.key_of is not None:
-                _keep(kinds, operands, plan, leaves_sizes_open=True)
-        _keep(variants, operands, prepared := plan.prepare(operands))
+        for present, fits, _, plan in kinds:
+            if fits(*present(operands)):
+                _keep(variants, variant := _variant(present, operands, plan.prepare(operands)))
+                return _fitting([variant], operands) or variant.plan
+        plan = self._new_plan(options, operands)
+        prepared = plan.prepare(operands)
+        if _can_be_kept(options, operands):
+            variant = _variant(present := picker(operands), operands, prepared)
+            if variant.fits(*present(operands)):  # it fails where one tensor is given twice
+                _keep(variants, variant)
+                if self.key_of is not None:
+                    any_size = present([name in _SIZED_BY_THE_INPUT for name in operands._fields])  # type: ignore[attr-defined]
+                    _keep(kinds, _variant(present, operands, plan, any_size))
         return prepared
 
     def _new_plan(self, options: Options, operands: Operands) -> Plan:

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, starmap
+from itertools import count, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.description import Buffer, Launches
+from fusednorm.kernels.description import Launches
 from fusednorm.kernels.layout import picking
 from fusednorm.ops.plans import Plan
 
-_ABSENT = -1  # the place of None among the tensors
+_ABSENT = {id(None): -1}  # None comes last among the tensors
+_RUNS_BEFORE_JOINING = 4  # many sizes do not last for longer
 
 
 class _OnDevice:
@@ -40,35 +41,36 @@ class Replay(Plan):
     """The launches, for other operands just like those that they name. It keeps none of those, only their places."""
 
     def __init__(self, name: str, operands: Sequence[Any], launches: Launches, results: Sequence[Any]) -> None:
-        named = chain(results, *[launch.tensors for launch in launches])
-        buffers = dict.fromkeys([tensor for tensor in named if type(tensor) is Buffer])
-        places = {id(tensor): place for place, tensor in enumerate((*operands, *buffers))}
-        place_of = (places | {id(None): _ABSENT}).__getitem__
-        self.allocations = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in buffers]
-        self.launches = [(kernel, [*map(place_of, map(id, tensors))]) for kernel, tensors in launches]
-        self.results = picking([*map(place_of, map(id, results))])
+        places = dict(zip(map(id, operands), count())) | _ABSENT
+        self.allocations: list[tuple[Any, ...]] = []
+
+        def picker_of(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+            for tensor in tensors:
+                if id(tensor) not in places:
+                    places[id(tensor)] = len(operands) + len(self.allocations)
+                    self.allocations.append((tensor.shape, tensor.strides, tensor.dtype))
+            return picking([places[id(tensor)] for tensor in tensors])
+
+        self.results = picker_of(results)
+        self.launches = [(kernel, picker_of(tensors)) for kernel, tensors in launches]
         device = operands[0].device
         self.scope, self.allocate = _scope(name, device), compat.empty_strided(device)
-        self.steps, self.runs = [(kernel, picking(places)) for kernel, places in self.launches], 0
+        self.runs = 0
         self.all_at_once: Callable[[Sequence[Any]], bool] | None = None
 
     def __call__(self, operands: Sequence[Tensor | None]) -> Sequence[Any]:
         with self.scope():
             tensors = (*operands, *starmap(self.allocate, self.allocations), None)
             if self.all_at_once is None or not self.all_at_once(tensors):
-                for kernel, arguments in self.steps:
+                for kernel, arguments in self.launches:
                     kernel(*arguments(tensors))
                 self.runs += 1
-                if self.runs == 2:  # many sizes come only once
-                    self._join()
+                if self.runs == _RUNS_BEFORE_JOINING:
+                    self._join(len(tensors) - 1)
         return self.results(tensors)
 
-    def _join(self) -> None:
+    def _join(self, tensor_count: int) -> None:
         """A back end's kernels may offer one call for all of a pass's launches."""
         if joined := getattr(self.launches[0][0], "joined", None):
-            self.all_at_once = joined(
-                [
-                    (kernel, [None if place == _ABSENT else place for place in places])
-                    for kernel, places in self.launches
-                ]
-            )
+            places = (*range(tensor_count), None)
+            self.all_at_once = joined([(kernel, arguments(places)) for kernel, arguments in self.launches])

@@ -316,7 +316,7 @@ def test_slices_of_other_lengths_need_no_new_plan(cpu, routed, name):
 @pytest.mark.parametrize("name", ["layer_norm", "batch_norm", "var_mean"])
 def test_a_warm_call_describes_nothing_and_still_sees_a_shrunk_storage(backend, monkeypatch, name):
     inputs = CASES[name].inputs()
-    want, *_ = [step(name, inputs) for _ in range(3)]
+    want, *_ = [step(name, inputs) for _ in range(6)]
     monkeypatch.setattr(replay.Replay, "__init__", None)
     assert all(map(torch.equal, step(name, inputs), want))
     inputs[0].untyped_storage().resize_(inputs[0].nbytes - 4)
@@ -328,7 +328,7 @@ def test_a_warm_call_describes_nothing_and_still_sees_a_shrunk_storage(backend, 
 def test_a_warm_call_takes_a_misaligned_input(backend, name):
     x, *others = CASES[name].inputs()
     shifted = x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-    for data in x, x, x, shifted:
+    for data in *[x] * 6, shifted:
         assert_parity(CASES[name].fused, CASES[name].exact, data, *others, tolerance=1e-5)
 
 
