@@ -231,6 +231,7 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    out_dtype: torch.dtype | None = None,
     activation: ActivationName | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
@@ -239,7 +240,7 @@ def group_norm(
         y = activation((input - mean) / sqrt(variance + eps) * weight + bias)
 
     `input` and the result are [N, C, ...], and `weight` and `bias` [C]. Each sample has a mean and a biased variance
-    for each of `num_groups` runs of channels.
+    for each of `num_groups` runs of channels. `out_dtype` overrides the result's dtype, even under autocast.
 
     Example:
         >>> fusednorm.functional.group_norm(torch.tensor([[1.0, 3.0, 9.0, 5.0]]), 2, eps=0.0, activation="relu")
@@ -247,7 +248,12 @@ def group_norm(
     """
     checks.is_integer("group_norm", "num_groups", num_groups)  # here, since 2.0 would find the plan for 2
     norm = ChannelNorm(
-        op="group_norm", eps=eps, groups=num_groups, activation=activation, negative_slope=negative_slope
+        op="group_norm",
+        eps=eps,
+        groups=num_groups,
+        activation=activation,
+        negative_slope=negative_slope,
+        out_dtype=out_dtype,
     )
     return normalize(norm, ChannelOperands(input, None, weight, bias))
 
@@ -263,6 +269,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
+    out_dtype: torch.dtype | None = None,
     activation: ActivationName | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
@@ -271,7 +278,8 @@ def instance_norm(
         y = activation((input - mean) / sqrt(variance + eps) * weight + bias)
 
     `input` and the result are [N, C, ...], and the other tensors [C]. Each channel of each sample has its own mean
-    and biased variance, unless `use_input_stats` is false and the running ones are used.
+    and biased variance, unless `use_input_stats` is false and the running ones are used. `out_dtype` overrides the
+    result's dtype.
 
     Example:
         >>> x = torch.tensor([[[1.0, 3.0]]])
@@ -285,6 +293,7 @@ def instance_norm(
         momentum=momentum,
         activation=activation,
         negative_slope=negative_slope,
+        out_dtype=out_dtype,
     )
     return normalize(norm, ChannelOperands(input, None, weight, bias, running_mean, running_var))
 

@@ -83,7 +83,7 @@ class Fused(nn.Module, metaclass=Passing):
         return self._fused(input, NO_ACTIVATION)
 
 
-class _RowNorm(Fused):
+class _TakesOptions(Fused):
     out_dtype: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -97,7 +97,8 @@ class _RowNorm(Fused):
 
     def _choose_class(self) -> None:
         """With an option that torch's class lacks, it must not pass for that."""
-        for plain, with_options in (LayerNorm, LayerNormWithOptions), (RMSNorm, RMSNormWithOptions):
+        for with_options in _WithOptions.__subclasses__():
+            plain: Any = with_options.__bases__[-1]
             if type(self) is plain or type(self) is with_options:
                 self.__class__ = with_options if self._has_options() else plain
 
@@ -106,7 +107,7 @@ class _RowNorm(Fused):
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)}" for name in extras)
 
 
-class LayerNorm(_RowNorm, normalization.LayerNorm):
+class LayerNorm(_TakesOptions, normalization.LayerNorm):
     """`torch.nn.LayerNorm` on fused kernels. `out_dtype` sets the result's dtype, even under autocast.
 
     The input and the result are [..., *normalized_shape]. `functional.layer_norm` has the formula.
@@ -151,7 +152,7 @@ class LayerNorm(_RowNorm, normalization.LayerNorm):
         return _normalize(self, norm, RowOperands(x, residual, self.weight, self.bias))
 
 
-class RMSNorm(_RowNorm, normalization.RMSNorm):
+class RMSNorm(_TakesOptions, normalization.RMSNorm):
     """`torch.nn.RMSNorm` on fused kernels. It scales by `weight + weight_offset`, which starts as 1.
 
     The input and the result are [..., *normalized_shape]. `functional.rms_norm` has the formula.
@@ -207,33 +208,40 @@ class RMSNorm(_RowNorm, normalization.RMSNorm):
         return _normalize(self, norm, RowOperands(x, residual, self.weight))
 
 
-class LayerNormWithOptions(LayerNorm):
-    """A `LayerNorm` becomes one while it has an `out_dtype`."""
-
-    def _get_name(self) -> str:
-        return "FusedLayerNorm"
-
-
-class RMSNormWithOptions(RMSNorm):
-    """An `RMSNorm` becomes one while it has an `out_dtype` or a `weight_offset`."""
-
-    def _get_name(self) -> str:
-        return "FusedRMSNorm"
-
-
-class GroupNorm(Fused, normalization.GroupNorm):
+class GroupNorm(_TakesOptions, normalization.GroupNorm):
     """`torch.nn.GroupNorm` on fused kernels; channels_last input stays channels_last.
 
-    The input and the result are [N, C, ...]. `functional.group_norm` has the formula.
+    The input and the result are [N, C, ...]. `functional.group_norm` has the formula. `out_dtype` sets the result's
+    dtype, even under autocast.
 
     Example:
         >>> y = fusednorm.GroupNorm(2, 6)(torch.randn(4, 6, 8, 8))
     """
 
-    # Set by `convert`. On CUDA torch's result is contiguous, and the code after it may call `.view`.
+    # Set by `convert`. On CUDA torch's result may be contiguous, and the code after it may call `.view`.
     _contiguous_on_cuda = False
 
-    _scripted = compat.renamed(normalization.GroupNorm.forward, "_scripted")
+    __constants__ = [*normalization.GroupNorm.__constants__, "out_dtype"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+        **torchs_options: Any,
+    ) -> None:
+        checks.out_dtype("GroupNorm", out_dtype)
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **torchs_options)
+        self.out_dtype = out_dtype
+
+    def _scripted(self, input: Tensor) -> Tensor:
+        y = F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._scripted(input) if torch.jit.is_scripting() else self._run(input)
@@ -246,26 +254,46 @@ class GroupNorm(Fused, normalization.GroupNorm):
             activation=activation.name,
             negative_slope=activation.negative_slope,
             torchs_layout=self._contiguous_on_cuda,
+            out_dtype=self.out_dtype,
         )
         return _normalize(self, norm, ChannelOperands(x, None, self.weight, self.bias))
 
 
-class FusedInstanceNorm(Fused, compat.InstanceNormBase):
+class FusedInstanceNorm(_TakesOptions, compat.InstanceNormBase):
     """What the InstanceNorm modules share. torch's `forward` checks the input, and gives it a batch if it has none."""
 
     _torch_forward = compat.renamed(compat.InstanceNormBase.forward, "_torch_forward")
     _torch_norm = compat.renamed(
         getattr(compat.InstanceNormBase, "_apply_instance_norm", _torch_forward), "_torch_norm"
     )
+    __constants__ = [*compat.InstanceNormBase.__constants__, "out_dtype"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+        **torchs_options: Any,
+    ) -> None:
+        checks.out_dtype("InstanceNorm", out_dtype)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **torchs_options)
+        self.out_dtype = out_dtype
 
     def forward(self, input: Tensor) -> Tensor:
         return self._torch_forward(input) if torch.jit.is_scripting() else self._run(input)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript resolves this test alone at compile time)
-            if not self._needs_torchs_forward(None):
+            if self._has_options() or not self._needs_torchs_forward(None):
                 return self._normalized(input, NO_ACTIVATION)
-        return self._torch_norm(input)
+        y = self._torch_norm(input)
+        return y if self.out_dtype is None else y.to(self.out_dtype)
 
     def _normalized(self, x: Tensor, activation: Activation) -> Tensor:
         norm = ChannelNorm(
@@ -273,6 +301,7 @@ class FusedInstanceNorm(Fused, compat.InstanceNormBase):
             eps=self.eps,
             from_input=self.training or not self.track_running_stats,
             momentum=self.momentum or 0.0,
+            out_dtype=self.out_dtype,
             activation=activation.name,
             negative_slope=activation.negative_slope,
         )
@@ -314,6 +343,37 @@ class InstanceNorm3d(FusedInstanceNorm, instancenorm.InstanceNorm3d):
     Example:
         >>> y = fusednorm.InstanceNorm3d(3)(torch.randn(4, 3, 8, 8, 8))
     """
+
+
+class _WithOptions(nn.Module):
+    """A module has one of these classes while it has an `out_dtype` or a `weight_offset`. Pickles name them."""
+
+    def _get_name(self) -> str:
+        return f"Fused{type(self).__name__.removesuffix('WithOptions')}"
+
+
+class LayerNormWithOptions(_WithOptions, LayerNorm):
+    pass
+
+
+class RMSNormWithOptions(_WithOptions, RMSNorm):
+    pass
+
+
+class GroupNormWithOptions(_WithOptions, GroupNorm):
+    pass
+
+
+class InstanceNorm1dWithOptions(_WithOptions, InstanceNorm1d):
+    pass
+
+
+class InstanceNorm2dWithOptions(_WithOptions, InstanceNorm2d):
+    pass
+
+
+class InstanceNorm3dWithOptions(_WithOptions, InstanceNorm3d):
+    pass
 
 
 def run_batch_norm(

@@ -40,6 +40,7 @@ def fused_frozen(
 ) -> Tensor:
     flat = (tensor if tensor is None or tensor.dim() == 1 else tensor.flatten() for tensor in by_channel)
     call, tensors = decoded(options, x.to(dtype) if dtype is torch.float64 else x, residual, *flat)
+    dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     return in_a_graph(call._replace(out_dtype=dtype), tensors, generates_code=generates_code)
 
 

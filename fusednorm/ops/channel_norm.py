@@ -57,13 +57,14 @@ def _completed(norm: ChannelNorm, operands: ChannelOperands, backend: str) -> Ch
     is_cumulative = norm.momentum is None and operands.batches is not None
     momentum = None if is_cumulative else checks.number(norm.op, "momentum", norm.momentum)
     _check(norm, operands)
-    dtype = native.autocast_dtype(x, x.dtype) if norm.op == "group_norm" else norm.out_dtype or x.dtype
+    dtype = native.autocast_dtype(x, x.dtype) if norm.op == "group_norm" else x.dtype
+    dtype = dtype if operands.residual is None else torch.promote_types(dtype, operands.residual.dtype)
     return norm._replace(
         eps=eps,
         momentum=momentum,
         groups=x.shape[1] if norm.op == "instance_norm" and norm.from_input else int(norm.groups),
         order=norm.order or layouts.of_channel_norm(norm, operands),
-        out_dtype=dtype if operands.residual is None else torch.promote_types(dtype, operands.residual.dtype),
+        out_dtype=norm.out_dtype or dtype,
         backend=backend,
     )
 
@@ -160,6 +161,7 @@ def _with_flat_parameters(norm: ChannelNorm, operands: Any) -> Tensor:
 
 def _plan(asked: ChannelNorm, operands: ChannelOperands) -> Plan:
     op, x, is_shared = asked.op, operands.x, asked.ranks is not None
+    checks.out_dtype(op, asked.out_dtype)
     asked = asked._replace(negative_slope=checks.activation(op, asked.activation, asked.negative_slope).negative_slope)
     path, backend, _ = dispatch.route(op, operands, collective=is_shared, pointwise=not asked.from_input)
     if path is Path.TORCH and (not is_shared or x.is_meta):

@@ -63,7 +63,8 @@ def row_norm(norm: RowNorm, operands: RowOperands) -> Tensor:
 
 def channel_norm(norm: ChannelNorm, operands: ChannelOperands) -> Tensor:
     x, residual, weight, bias, mean, var, batches = operands
-    x = _as(x, norm.out_dtype)
+    if norm.out_dtype not in (None, x.dtype) and x.is_floating_point():  # the result is then rounded only once
+        x = _as(x, accumulator(x.dtype))
     if is_mixed := _is_mixed(x, weight, bias, mean, var):
         wide = accumulator(x.dtype)
         mean, var, weight, bias = (_cast(tensor, wide) for tensor in (mean, var, weight, bias))
@@ -77,4 +78,4 @@ def channel_norm(norm: ChannelNorm, operands: ChannelOperands) -> Tensor:
     for buffer, updated in (operands.running_mean, mean), (operands.running_var, var):
         if norm.from_input and buffer is not None and updated is not None and updated is not buffer:
             buffer.copy_(updated)
-    return activate(y if residual is None else y + residual, norm.applied)
+    return _as(activate(y if residual is None else y + residual, norm.applied), norm.out_dtype)

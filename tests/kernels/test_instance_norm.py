@@ -1,3 +1,6 @@
+import contextlib
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -70,3 +73,23 @@ def test_it_scripts_traces_and_compiles(cpu):
 def test_bad_input(error, words, call):
     with pytest.raises(error, match=words):
         call(randn(2, 3, 4))
+
+
+@pytest.mark.parametrize("way", ["kernels", "torch", "reference", "scripted", "pickled"])
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str
+)
+@pytest.mark.parametrize(("kind", "sizes", "groups"), [("GroupNorm", (2, 4), 2), ("InstanceNorm1d", (4,), 4)])
+def test_out_dtype_rounds_once(backend, kind, sizes, groups, dtype, out_dtype, way):
+    norm = getattr(fusednorm, kind)(*sizes, device=helpers.DEVICE, dtype=dtype, out_dtype=out_dtype)
+    x = randn(3, 4, 70, offset=5, dtype=dtype)
+    assert type(norm) != getattr(torch.nn, kind) and repr(norm).startswith(f"Fused{kind}(")  # noqa: E721
+    norm = {"scripted": torch.jit.script, "pickled": lambda m: pickle.loads(pickle.dumps(m))}.get(way, lambda m: m)(
+        norm
+    )
+    with fusednorm.use_backend(way) if way in ("torch", "reference") else contextlib.nullcontext():
+        with helpers.primitive_calls() as calls:
+            y = norm(x)
+    assert y.dtype is out_dtype and bool(calls) == (way in ("kernels", "pickled"))
+    if way != "scripted":  # there it is a cast of torch's result
+        helpers.assert_near(y, helpers.exact_channel_norm(x.double(), groups=groups))
