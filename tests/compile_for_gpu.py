@@ -15,11 +15,12 @@ from triton.backends.compiler import GPUTarget
 import fusednorm
 from cases import CASES
 from fusednorm import functional as fn
-from fusednorm.kernels.contracts import NO_ACTIVATION, STATE_PLANES, ChannelNorm, RebuildOperands
+from fusednorm.kernels.contracts import NO_ACTIVATION, STATE_PLANES, ChannelNorm, ChannelOperands, RebuildOperands
 from fusednorm.kernels.triton import cards
 from fusednorm.kernels.triton.configs import Key
 from fusednorm.kernels.triton.launch import Build, direct_devices
 from fusednorm.ops import channels, dispatch
+from fusednorm.ops.channel_norm import channel_norm
 from fusednorm.ops.plans import forget_plans
 from helpers import ARRANGEMENTS, BF16, F16, F32, F64, as_tuple, channels_last
 
@@ -76,6 +77,10 @@ def every_option():
         differentiate(lambda x: fn.batch_norm(x, None, None, training=True, activation="relu"), torch.empty(3, 16))
         for momentum in 0.1, None:
             fusednorm.BatchNorm1d(16, momentum=momentum)(torch.empty(3, 16, 64, dtype=BF16))
+        for_two = ChannelNorm("batch_norm", 1e-5, activation="relu", has_two_readers=True)
+        differentiate(
+            lambda x, r, n=for_two: channel_norm(n, ChannelOperands(x, r)), *torch.empty(2, 3, 16, 64, dtype=BF16)
+        )
     with mock.patch.object(cards, "on_trial", {Key("rows_forward"): {"late": False}}):
         forget_plans()
         case("layer_norm", (3, 256), BF16)

@@ -165,6 +165,7 @@ class ChannelNorm(NamedTuple):
     torchs_layout: bool = False  # whether GroupNorm's result must lie as torch's does, and not as its input does
     order: tuple[int, ...] = ()  # of the result's dimensions in memory, outermost first; by default, torch's
     out_dtype: torch.dtype | None = None
+    has_two_readers: bool = False  # the call then returns y twice, and backward gets a gradient for each
     # Only the planner sets these.
     backend: str = ""
     counts: bool = False  # the kernel adds one to the count of batches
@@ -211,6 +212,7 @@ class ChannelBackwardOperands(NamedTuple):
     bias: Tensor | None
     stats: Tensor
     dy: Tensor
+    second_dy: Tensor | None = None  # a second reader's. Triton's kernels add it to dy, and round as autograd would
 
 
 class ChannelGradients(NamedTuple):
@@ -232,7 +234,7 @@ def holds_gated_gradient(norm: ChannelNorm, given: ChannelBackwardOperands, dres
     if dresidual is None:
         return False
     return dresidual.dtype == given.stats.dtype or (
-        norm.activation in ("relu", "relu6") and dresidual.dtype == given.dy.dtype
+        norm.activation in (None, "relu", "relu6") and dresidual.dtype == given.dy.dtype
     )
 
 

@@ -58,8 +58,8 @@ class _PassingDyToTheResidual(Plan):
 
 
 # For the operands of backward and then its gradients, the dimension along which the statistics are independent.
-_BY_SAMPLE = (0, 0, None, None, None, 0), (0, 0, None, None)
-_BY_CHANNEL = (1, 1, 0, 0, 1, 1), (1, 1, 0, 0)
+_BY_SAMPLE = (0, 0, None, None, None, 0, 0), (0, 0, None, None)
+_BY_CHANNEL = (1, 1, 0, 0, 1, 1, 1), (1, 1, 0, 0)
 
 
 class ChannelDerivative:
@@ -93,20 +93,28 @@ class ChannelDerivative:
         else:
             ctx.save_for_backward(None, residual, weight, None, stats)
 
-    def gradients(self, ctx: Any, dy: Tensor | None) -> Gradients:
+    def gradients(self, ctx: Any, dy: Tensor | None, second_dy: Tensor | None = None) -> Gradients:
         """Returns those of x, the residual, the weight and the bias."""
         x, residual, weight, bias, stats = saved_tensors(ctx, self.norm.op)
+        if dy is None:
+            dy, second_dy = second_dy, None
         if dy is None and self.norm.ranks is None:
             return None, None, None, None
         if dy is None:  # the other ranks may have one, and wait for this rank's sums
             dy = torch.zeros_like(x, dtype=self.norm.out_dtype)
         if x is None:  # no wanted gradient depends on it, so dy can stand in
             x = dy.detach()
-        return self.plans.run_backward(ctx.known, None, ChannelBackwardOperands(x, residual, weight, bias, stats, dy))
+        return self.plans.run_backward(
+            ctx.known, None, ChannelBackwardOperands(x, residual, weight, bias, stats, dy, second_dy)
+        )
 
     def _plan(self, _: None, operands: ChannelBackwardOperands) -> Plan:
         norm, wanted = self.norm, self.wanted
         path = dispatch.route_backward(norm.op, norm.backend, operands).path
+        if operands.second_dy is not None:
+            if path is Path.REFERENCE or norm.backend != "triton":
+                return Detour(ChannelDerivative._adding_first, self)
+            return self.plan_on_kernels(path, wanted)
         if path is Path.REFERENCE:
             channels.check_backward(operands, norm)
             return self.plan_differentiable(operands)
@@ -115,6 +123,9 @@ class ChannelDerivative:
         # With no activation, the residual's gradient is dy itself, and no kernel need write it.
         others = wanted._replace(dresidual_dtype=None)
         return _PassingDyToTheResidual(None if others == (None,) * 4 else self.plan_on_kernels(path, others))
+
+    def _adding_first(self, operands: Any) -> Gradients:
+        return self.plans.run(None, operands._replace(dy=operands.dy + operands.second_dy, second_dy=None))
 
     def plan_on_kernels(self, path: Path, wanted: Wanted) -> Plan:
         return channels.BACKWARD.plan(path, self.norm, wanted)
@@ -132,7 +143,7 @@ class ChannelDerivative:
 
     def _scaled(self, operands: ChannelBackwardOperands) -> Gradients:
         """The differentiable gradients of a norm that only scales and shifts. Their graph need not even hold dy."""
-        (_, y, weight, _, stats, dy), wanted = operands, self.wanted
+        (_, y, weight, _, stats, dy, _), wanted = operands, self.wanted
         g = dy if y is None else torch.ops.aten.threshold_backward(dy, y, 0)
         scale = (stats[M2] + self.norm.eps).rsqrt()
         dx = (
@@ -167,21 +178,21 @@ class ChannelDerivative:
 
 class ChannelNormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: "ChannelPlan", operands: ChannelOperands, *differentiable: Tensor | None) -> Tensor:
+    def forward(ctx: Any, plan: "ChannelPlan", operands: ChannelOperands, *differentiable: Tensor | None) -> Any:
         """Autograd sees only tensors that are arguments themselves, so x, the residual and the parameters follow."""
         y, stats = plan.forward(operands)
         derivative: Any = plan.derivative
         derivative.save(ctx, plan.backward, operands, y, stats)
-        if recording.observer is not None:
+        if recording.observer is not None and type(y) is Tensor:
             recording.observer(ctx, derivative.rebuilder, differentiable[:2], operands.weight, operands.bias, y)
-        return y
+        return (y, y.detach()) if derivative.norm.has_two_readers else y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None, second_dy: Tensor | None = None) -> tuple[Tensor | None, ...]:
         if hasattr(ctx, "before_backward"):
             ctx.before_backward()
             ctx.record = None  # a node outlives its backward
-        return None, None, *ctx.derivative.gradients(ctx, dy)
+        return None, None, *ctx.derivative.gradients(ctx, dy, second_dy)
 
 
 NORM_NODES.add(compat.node_class_of(ChannelNormFunction))
@@ -210,12 +221,16 @@ def plan(
     path: Path,
     norm: ChannelNorm,
     operands: ChannelOperands,
-    forward: Pass = channels.FORWARD,
+    forward: Plan,
     derivative: type[ChannelDerivative] = ChannelDerivative,
 ) -> Plan:
-    """The plan returns y. The operands of `forward` start with those of `ChannelOperands`."""
-    is_a_node = path is Path.KERNELS and wants_grad(*operands)
-    return ChannelPlan(forward.plan(path, norm), derivative(norm, operands) if is_a_node else None)
+    """The plan returns y. The operands of `forward` start with those of `ChannelOperands`.
+
+    A custom op cannot return one tensor twice, so for two readers it goes inside the Function.
+    """
+    is_traced_twice = path is Path.CUSTOM_OP and norm.has_two_readers and dispatch.compiler_of(operands.x) is not None
+    is_a_node = (path is Path.KERNELS or is_traced_twice) and wants_grad(*operands)
+    return ChannelPlan(forward, derivative(norm, operands) if is_a_node else None)
 
 
 def register_derivative(forward: Pass, derivative: type[ChannelDerivative]) -> None:

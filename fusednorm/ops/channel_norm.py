@@ -97,10 +97,10 @@ class _UpdatingAfterwards(Plan):
     norm: ChannelNorm
     with_statistics: Plan
 
-    def __call__(self, operands: ChannelOperands) -> Tensor:
+    def __call__(self, operands: ChannelOperands) -> tuple[Tensor, Tensor]:
         y, stats = self.with_statistics(ChannelOperands(*operands[:4]))
         _update_running(self.norm, operands, channels.moments_in(stats))
-        return y
+        return y, stats
 
 
 @dataclass
@@ -110,10 +110,10 @@ class _UpdatingInOneLaunch(Plan):
     with_statistics: Plan
     update: Plan
 
-    def __call__(self, operands: Any) -> Tensor:
+    def __call__(self, operands: Any) -> tuple[Tensor, Tensor]:
         y, stats = self.with_statistics(ChannelOperands(*operands[:4]))
         self.update(rank_passes.Updated(stats, operands.running_mean, operands.running_var, operands.batches))
-        return y
+        return y, stats
 
 
 def _kernels_can_update(operands: ChannelOperands) -> bool:
@@ -145,7 +145,10 @@ class _Counting(Plan):
 def _of_a_copy(norm: ChannelNorm, operands: ChannelOperands) -> Tensor:
     """One copy in the result's layout serves both passes."""
     x = operands.x
-    copy = x.new_empty_strided(x.shape, strides_in_order(x.shape, norm.order)).copy_(x) if norm.order else x.clone()
+    if norm.order == tuple(range(x.dim())):  # unlike any other copy, recomputing can follow this one
+        copy = x.clone(memory_format=torch.contiguous_format)
+    else:
+        copy = x.new_empty_strided(x.shape, strides_in_order(x.shape, norm.order)).copy_(x) if norm.order else x.clone()
     return channel_norm(norm, operands._replace(x=copy))
 
 
@@ -159,7 +162,26 @@ def _with_flat_parameters(norm: ChannelNorm, operands: Any) -> Tensor:
     return channel_norm(norm, operands._replace(weight=weight, bias=bias))
 
 
-def _plan(asked: ChannelNorm, operands: ChannelOperands) -> Plan:
+@dataclass
+class _Twice(Plan):
+    """Where no node can take two gradients, both readers get one tensor, and autograd adds theirs."""
+
+    then: Plan
+
+    def __call__(self, operands: ChannelOperands) -> tuple[Tensor, Tensor]:
+        result = self.then(operands)
+        return result if isinstance(result, tuple) else (result, result)
+
+    def prepare(self, operands: ChannelOperands) -> Plan:
+        return _Twice(self.then.prepare(operands))
+
+
+def _plan(norm: ChannelNorm, operands: ChannelOperands) -> Plan:
+    plan = _plan_the_norm(norm, operands)
+    return _Twice(plan) if norm.has_two_readers else plan
+
+
+def _plan_the_norm(asked: ChannelNorm, operands: ChannelOperands) -> Plan:
     op, x, is_shared = asked.op, operands.x, asked.ranks is not None
     checks.out_dtype(op, asked.out_dtype)
     asked = asked._replace(negative_slope=checks.activation(op, asked.activation, asked.negative_slope).negative_slope)
@@ -174,10 +196,30 @@ def _plan(asked: ChannelNorm, operands: ChannelOperands) -> Plan:
     norm = _completed(asked, operands, backend)
     strides = strides_in_order(x.shape, norm.order) if norm.order else torch.empty_like(x, device="meta").stride()
     if not has_strides(x, strides) and compat.guard_or_false(x.numel() > 0) and not compat.transforms_active():
-        if not (dispatch.runs_now(path, x) and norm.order and wants_grad(*operands)) or op == "instance_norm":
+        torch_saves_a_copy = op == "instance_norm" or (op == "group_norm" and x.is_cuda)
+        if torch_saves_a_copy or not (dispatch.runs_now(path, x) and norm.order and wants_grad(*operands)):
             return Detour(_of_a_copy, asked._replace(order=norm.order))
         norm = norm._replace(copies_input=True)
     return _plan_without_a_copy(path, norm, operands)
+
+
+def _plan_updating_apart(path: Path, norm: ChannelNorm, operands: ChannelOperands, in_two_ops: bool) -> Plan:
+    """The norm is a pure op, and the running statistics are updated from its statistics."""
+    path = Path.CUSTOM_OP if path is Path.KERNELS else path
+    pure = synchronised.plan_with_statistics(path, norm) if in_two_ops else channels.FORWARD.plan(path, norm)
+    compiler = dispatch.compiler_of(operands.x) if path is Path.CUSTOM_OP else None
+    if compiler is None or compiler.generates_code or norm.groups or not _kernels_can_update(operands):
+        return _Counting(norm, channel_autograd.plan(path, norm, operands, _UpdatingAfterwards(norm, pure)))
+    counts = operands.batches is not None and norm.momentum is not None
+    update = rank_passes.UPDATE.plan(path, norm._replace(counts=counts))
+    plan = channel_autograd.plan(path, norm, operands, _UpdatingInOneLaunch(pure, update))
+    return plan if counts else _Counting(norm, plan)
+
+
+def _plan_on_kernels(path: Path, norm: ChannelNorm, operands: ChannelOperands, in_two_ops: bool = False) -> Plan:
+    if in_two_ops:
+        return synchronised.plan(path, norm, operands)
+    return channel_autograd.plan(path, norm, operands, channels.FORWARD.plan(path, norm))
 
 
 def _plan_without_a_copy(path: Path, norm: ChannelNorm, operands: ChannelOperands) -> Plan:
@@ -185,27 +227,21 @@ def _plan_without_a_copy(path: Path, norm: ChannelNorm, operands: ChannelOperand
         return _Counting(norm, Detour(_in_plain_torch, norm))
     updates = norm.from_input and operands.running_mean is not None
     if not updates and small_planes.need_no_statistics(operands.x, norm):
-        return channel_autograd.plan(path, norm._replace(keeps_stats=False), operands)
+        return _plan_on_kernels(path, norm._replace(keeps_stats=False), operands)
     if dispatch.runs_now(path, operands.x) and not norm.copies_input and small_planes.suit_rows(operands, norm):
         return small_planes.plan(path, norm, operands)
     # A compiler can only rebuild the result if the statistics are an op of their own, as they are between ranks.
     in_two_ops = norm.ranks is not None or (path is Path.CUSTOM_OP and synchronised.is_rebuilt(operands))
+    if in_two_ops:
+        norm = norm._replace(has_two_readers=False)
     if updates and (path is not Path.KERNELS or norm.groups or not _kernels_can_update(operands)):
-        with_statistics = synchronised.plan_with_statistics if in_two_ops else channels.FORWARD.plan
-        pure = with_statistics(Path.CUSTOM_OP if path is Path.KERNELS else path, norm)
-        compiler = dispatch.compiler_of(operands.x) if path is Path.CUSTOM_OP else None
-        if compiler is None or compiler.generates_code or norm.groups or not _kernels_can_update(operands):
-            return _Counting(norm, _UpdatingAfterwards(norm, pure))
-        counts = operands.batches is not None and norm.momentum is not None
-        updating = _UpdatingInOneLaunch(pure, rank_passes.UPDATE.plan(path, norm._replace(counts=counts)))
-        return updating if counts else _Counting(norm, updating)
-    plan = synchronised.plan if in_two_ops else channel_autograd.plan
+        return _plan_updating_apart(path, norm, operands, in_two_ops)
     if operands.batches is None:
-        return plan(path, norm, operands)
+        return _plan_on_kernels(path, norm, operands, in_two_ops)
     if updates and norm.momentum is not None and operands.x.numel():
-        return plan(path, norm._replace(counts=True), operands)
+        return _plan_on_kernels(path, norm._replace(counts=True), operands, in_two_ops)
     # Every thread reads the count of a cumulative average, so it must go up beforehand.
-    return _Counting(norm, plan(path, norm, operands))
+    return _Counting(norm, _plan_on_kernels(path, norm, operands, in_two_ops))
 
 
 def _key(norm: ChannelNorm, operands: ChannelOperands) -> Hashable:

@@ -45,7 +45,7 @@ def strides_for(x: Tensor, norm: ChannelNorm) -> Strides:
     strides = strides_in_order(x.shape, norm.order)
     if norm.order and (norm.copies_input or has_strides(x, strides)):
         return strides
-    if norm.groups and not (x.dim() in (4, 5) and x.movedim(1, -1).is_contiguous()):
+    if norm.groups and not (x.dim() > 2 and x.movedim(1, -1).is_contiguous()):
         return strides_in_order(x.shape, range(x.dim()))
     return torch.empty_like(x, device="meta").stride()
 
@@ -107,7 +107,7 @@ def check_backward(operands: ChannelBackwardOperands, norm: ChannelNorm) -> None
     op, x = f"{norm.op}_backward", operands.x
     checks.saved(op, x, operands.dy.shape, operands.stats, stats_shape(operands.dy.shape, norm))
     _check_channels(op, x, norm, weight=operands.weight, bias=operands.bias)
-    checks.operands(op, x, x.shape, residual=operands.residual, dy=operands.dy)
+    checks.operands(op, x, x.shape, residual=operands.residual, dy=operands.dy, second_dy=operands.second_dy)
 
 
 def allocate_backward(operands: ChannelBackwardOperands, norm: ChannelNorm, wanted: Wanted) -> ChannelGradients:
@@ -130,6 +130,7 @@ def arranged_backward(
         bias=copies.contiguous(operands.bias),
         stats=copies.contiguous(operands.stats),
         dy=copies.laid_out(operands.dy, strides),
+        second_dy=copies.laid_out(operands.second_dy, strides),
     )
     return copies, norm_view(operands.x.shape, strides, norm.groups), given
 

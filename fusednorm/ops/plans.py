@@ -22,7 +22,7 @@ from fusednorm.ops.dispatch import requested_backend
 KEYS_KEPT = 512
 VARIANTS_KEPT = 16  # of one key: for other dtypes, strides, parameters, devices and autocast states
 # The guard of a plan leaves the sizes of the operands with these names open. Preparing a call checks them.
-_SIZED_BY_THE_INPUT = {"x", "residual", "gate", "stats", "dy", "dtotal", "dspread", "dmean"}
+_SIZED_BY_THE_INPUT = {"x", "residual", "gate", "stats", "dy", "second_dy", "dtotal", "dspread", "dmean"}
 _SAVED_OPERANDS = ("x", "residual", "weight", "bias", "gate")
 
 Options = TypeVar("Options")

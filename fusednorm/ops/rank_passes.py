@@ -41,6 +41,7 @@ class Summed(NamedTuple):
     bias: Tensor | None
     stats: Tensor
     dy: Tensor
+    second_dy: Tensor | None
     sums: Tensor  # over all ranks
 
 

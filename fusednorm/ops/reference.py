@@ -185,7 +185,7 @@ def channel_norm_backward(
     standardized: Standardized, operands: ChannelBackwardOperands, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """dx, dresidual, dweight and dbias, in the precision of the accumulator."""
-    _, residual, weight, bias, _, dy = operands
+    residual, weight, bias, dy = operands.residual, operands.weight, operands.bias, operands.dy
     xhat, pull_back, _, drift = standardized
     g, dims = dy.to(xhat.dtype), (0, *range(2, dy.dim()))
     if activation.name is not None:

@@ -88,5 +88,7 @@ def plan(path: Path, norm: ChannelNorm, operands: ChannelOperands) -> Plan:
     """The plan returns y."""
     if path not in (Path.KERNELS, Path.CUSTOM_OP):
         return ChannelPlan(Detour(_in_plain_torch, norm))
-    normalize = channel_autograd.plan(path, norm, operands, rank_passes.FORWARD, _SynchronisedDerivative)
+    normalize = channel_autograd.plan(
+        path, norm, operands, rank_passes.FORWARD.plan(path, norm), _SynchronisedDerivative
+    )
     return _AfterGathering(rank_passes.STATE.plan(path, norm), normalize, norm.ranks)

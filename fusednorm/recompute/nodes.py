@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusednorm import compat
+from fusednorm.ops.channel_autograd import ChannelNormFunction
 
 Edge = tuple[Any, int]  # an autograd node, and which of its results
 
@@ -57,6 +58,7 @@ class ActivationNode(NamedTuple):
 
 ADD, MUL, CLAMP = compat.node_class("Add"), compat.node_class("Mul"), compat.node_class("Hardtanh")
 CAST, CLONE = compat.node_class("ToCopy"), compat.node_class("Clone")
+CHANNEL_NORM = compat.node_class_of(ChannelNormFunction)
 CAT = compat.node_class("Cat")
 # A norm that runs as torch's operator, or as it was written, leaves one of these.
 OTHER_NORMS = set(map(compat.node_class, (*_TORCH_NORMS.split(), "Rsqrt", "Sqrt")))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusednorm import compat
-from fusednorm.recompute.nodes import Edge
+from fusednorm.recompute.nodes import CHANNEL_NORM, Edge
 from fusednorm.recompute.values import Borrowed, Value
 
 VISITED = "fusednorm"
@@ -17,25 +17,30 @@ def name_of(node: Any) -> object:
     return node.metadata.setdefault((VISITED, "name"), object())
 
 
+def result_number(node: Any, key: Any) -> Any:
+    """A channel norm returns its one result once for each reader."""
+    return 0 if key == 1 and type(node) is CHANNEL_NORM else key
+
+
 def note_value(node: Any, key: Any, value: Value) -> None:
     """The key of the value that stands for one of the node's results is that result's number."""
-    node.metadata[VISITED, key] = weakref.ref(value)
+    node.metadata[VISITED, result_number(node, key)] = weakref.ref(value)
 
 
 def value_at(node: Any, key: Any) -> Value | None:
-    reference = node.metadata.get((VISITED, key))
+    reference = node.metadata.get((VISITED, result_number(node, key)))
     return None if reference is None else reference()
 
 
 def note_held(edge: Edge, tensor: Tensor) -> None:
     """A slot keeps this result, so a recipe can read it for nothing."""
     node, place = edge
-    node.metadata[VISITED, "held", place] = weakref.ref(tensor), compat.version_of(tensor)
+    node.metadata[VISITED, "held", result_number(node, place)] = weakref.ref(tensor), compat.version_of(tensor)
 
 
 def held_at(edge: Edge) -> Borrowed | None:
     node, place = edge
-    if (note := node.metadata.get((VISITED, "held", place))) is None:
+    if (note := node.metadata.get((VISITED, "held", result_number(node, place)))) is None:
         return None
     reference, version = note
     tensor = reference()

@@ -87,9 +87,9 @@ def test_out_dtype_rounds_once(backend, kind, sizes, groups, dtype, out_dtype, w
     norm = {"scripted": torch.jit.script, "pickled": lambda m: pickle.loads(pickle.dumps(m))}.get(way, lambda m: m)(
         norm
     )
-    with fusednorm.use_backend(way) if way in ("torch", "reference") else contextlib.nullcontext():
-        with helpers.primitive_calls() as calls:
-            y = norm(x)
+    forced = fusednorm.use_backend(way) if way in ("torch", "reference") else contextlib.nullcontext()
+    with forced, helpers.primitive_calls() as calls:
+        y = norm(x)
     assert y.dtype is out_dtype and bool(calls) == (way in ("kernels", "pickled"))
     if way != "scripted":  # there it is a cast of torch's result
         helpers.assert_near(y, helpers.exact_channel_norm(x.double(), groups=groups))

@@ -76,7 +76,7 @@ def _launch(
     partials, mean_only = scratch(given.stats, 0 if pipeline is _grad_input else 2 * terms * view.channels), False
     options = activation, norm.negative_slope, norm.eps, *flags.values()
     return pipeline.launch(
-        (*given, *wanted, wanted.dresidual if flags["gated"] else given.dy, partials, sums),
+        (*given[:-1], *wanted, wanted.dresidual if flags["gated"] else given.dy, partials, sums),
         tasks=[tasks[kernel] for kernel in pipeline.kernels],
         elements=view.numel,
         numbers=(*geometry, interleaved, *options, terms, view.channels, mean_only),

@@ -36,6 +36,9 @@ def _differentiating(
     owned: Tiling | None = None,
 ) -> Launch:
     """A streamed sweep reads the `sums`. An `owned` one makes its own, and writes them there if it is given any."""
+    is_gated = holds_gated_gradient(norm, given, wanted.dresidual)
+    if is_gated and owned is None:  # it is not read, so it should not make another build
+        given = given._replace(second_dy=None)
     return sweep(
         _grad_input,
         planner,
@@ -43,7 +46,7 @@ def _differentiating(
         (*given, *wanted, sums),
         splits=owned is None,
         SOURCE="sums" if owned is None else "x",
-        GATED=holds_gated_gradient(norm, given, wanted.dresidual),
+        GATED=is_gated,
         **norm_arguments(norm),
     ).launch
 

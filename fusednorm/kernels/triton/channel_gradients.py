@@ -6,7 +6,7 @@ import triton.language as tl
 from fusednorm.kernels.triton.activations import through_activation
 from fusednorm.kernels.triton.channels import affine, load_affine, rstd_of, statistic_of
 from fusednorm.kernels.triton.launch import kernel
-from fusednorm.kernels.triton.memory import load, store
+from fusednorm.kernels.triton.memory import load, narrow, store, widen
 from fusednorm.kernels.triton.states import load_state
 from fusednorm.kernels.triton.tiles import leading, locate, sharing, tile_at
 from fusednorm.kernels.triton.welford import row_sum
@@ -26,9 +26,17 @@ def _behind(
 
 
 @triton.jit
+def _load_dy(dy: tl.tensor, second_dy: tl.tensor, offsets: tl.tensor, mask: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    g = load(dy + offsets, mask, ACC)
+    if second_dy is not None:
+        g = widen(narrow(g + load(second_dy + offsets, mask, ACC), dy.dtype.element_ty), ACC)
+    return g
+
+
+@triton.jit
 def _channel_sums(
-    x: tl.tensor, residual: tl.tensor, dy: tl.tensor, dresidual: tl.tensor, norm: tl.tuple, walk: tl.tuple,
-    steps: tl.tensor, negative_slope: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, dy: tl.tensor, second_dy: tl.tensor, dresidual: tl.tensor, norm: tl.tuple,
+    walk: tl.tuple, steps: tl.tensor, negative_slope: tl.tensor,
     BLOCK_R: tl.constexpr, INTERLEAVED: tl.constexpr, PLANES: tl.constexpr, ACTIVATION: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -39,11 +47,11 @@ def _channel_sums(
     for step in tl.range(steps, num_stages=STAGES):
         offsets, mask = tile_at(walk, step, BLOCK_R, INTERLEAVED)
         from_hi = tl.where(mask, load(x + offsets, mask, ACC) - hi, 0.0)
-        g = load(dy + offsets, mask, ACC)
+        g = _load_dy(dy, second_dy, offsets, mask, ACC)
         if ACTIVATION is not None:
             g = _behind(g, from_hi - lo, scale, shift, residual, offsets, mask, negative_slope, ACTIVATION)
-            if dresidual is not None:
-                store(dresidual + offsets, g, mask)
+        if dresidual is not None:
+            store(dresidual + offsets, g, mask)
         totals += g
         products += g * (from_hi * rstd)
     sharers = sharing(walk, PLANES) if PLANES else None
@@ -55,7 +63,7 @@ def _channel_sums(
 @kernel
 def grad_sums_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor,
-    dy: tl.tensor, dresidual: tl.tensor, partials: tl.tensor,
+    dy: tl.tensor, second_dy: tl.tensor, dresidual: tl.tensor, partials: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, pool: tl.int64, span: tl.int64,
     statistics: tl.int64, parts: tl.int64, eps: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
@@ -70,7 +78,7 @@ def grad_sums_kernel(
     _, hi, lo, _, _ = state
     rstd, steps = rstd_of(state, live, eps), tl.cdiv(count, BLOCK_R)
     total, product = _channel_sums(
-        x, residual, dy, dresidual, (hi, lo, rstd, rstd * gain, shift), walk, steps, negative_slope,
+        x, residual, dy, second_dy, dresidual, (hi, lo, rstd, rstd * gain, shift), walk, steps, negative_slope,
         BLOCK_R, INTERLEAVED, PLANES, ACTIVATION, STAGES,
     )  # fmt: skip
     slots = tl.cast(statistics, tl.int64) * pool
@@ -82,7 +90,7 @@ def grad_sums_kernel(
 @kernel
 def grad_input_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor, stats: tl.tensor, dy: tl.tensor,
-    dx: tl.tensor, dresidual: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, sums: tl.tensor,
+    second_dy: tl.tensor, dx: tl.tensor, dresidual: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, sums: tl.tensor,
     samples: tl.int64, outer: tl.int64, channels: tl.int64, inner: tl.int64, pool: tl.int64, span: tl.int64,
     statistics: tl.int64, eps: tl.float64, negative_slope: tl.float64,
     BLOCK_C: tl.constexpr, BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, INTERLEAVED: tl.constexpr,
@@ -108,7 +116,7 @@ def grad_input_kernel(
     scale, leads = rstd * gain, leading(walk, PLANES) & (part == 0)
     if SOURCE == "x":
         total, product = _channel_sums(
-            x, residual, dy, dresidual, (hi, lo, rstd, scale, shift), walk, steps, negative_slope,
+            x, residual, dy, second_dy, dresidual, (hi, lo, rstd, scale, shift), walk, steps, negative_slope,
             BLOCK_R, INTERLEAVED, PLANES, ACTIVATION, STAGES,
         )  # fmt: skip
         if sums is not None:
@@ -131,7 +139,7 @@ def grad_input_kernel(
         constant, slope = total / population * rstd, product / population * rstd
     for step in tl.range(steps, num_stages=STAGES):
         offsets, mask = tile_at(walk, steps - 1 - step, BLOCK_R, INTERLEAVED)
-        g = load((dresidual if GATED else dy) + offsets, mask, ACC)
+        g = load(dresidual + offsets, mask, ACC) if GATED else _load_dy(dy, second_dy, offsets, mask, ACC)
         if not FROZEN or (ACTIVATION is not None and not GATED):
             d = (load(x + offsets, mask, ACC) - hi) - lo
         if ACTIVATION is not None and not GATED:
