@@ -1,5 +1,9 @@
 """The order in memory that torch gives each norm's result. Later code may count on it, as `.view` does."""
 
+from contextlib import nullcontext
+from functools import cache
+
+import torch
 from torch import Tensor
 
 from fusednorm import compat
@@ -30,10 +34,20 @@ def of_row_norm(norm: RowNorm, x: Tensor) -> Order:
     return norm.order or (tuple(range(x.dim())) if norm.center or x.is_contiguous() else _suggested(x))
 
 
+@cache
+def _cuda_group_norm_keeps_channels_last(device: torch.device) -> bool:
+    """Releases of torch differ, so this asks the installed one. With no GPU, the caller's input was a fake tensor."""
+    with compat.unwatched(), nullcontext() if torch.cuda.is_available() else compat.fake_tensors():
+        x = torch.empty((2, 2, 2, 2), device=device, memory_format=torch.channels_last)
+        return not torch.group_norm(x, 1).is_contiguous()
+
+
 def of_channel_norm(norm: ChannelNorm, operands: ChannelOperands) -> Order:
     x, natural = operands.x, tuple(range(operands.x.dim()))
-    if norm.op == "instance_norm" or (norm.torchs_layout and x.is_cuda):
+    if norm.op == "instance_norm":
         return natural
+    if norm.torchs_layout and x.is_cuda and _suggested(x) != natural:
+        return _suggested(x) if _cuda_group_norm_keeps_channels_last(x.device) else natural
     if norm.op == "batch_norm" and x.is_cuda:
         uses_cudnn = norm.ranks is None and compat.uses_cudnn(
             x, operands.weight, operands.bias, norm.from_input, norm.eps

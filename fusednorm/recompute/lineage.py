@@ -13,7 +13,7 @@ from fusednorm.ops.rebuilding import NORM_NODES
 from fusednorm.recompute import nodes
 from fusednorm.recompute.nodes import Edge
 from fusednorm.recompute.norms import NormRecord, record_of
-from fusednorm.recompute.notes import borrow, held_at, value_at
+from fusednorm.recompute.notes import borrow, held_at, result_number, value_at
 from fusednorm.recompute.recipes import Norm, Recipe, Source, Step
 from fusednorm.recompute.values import Reader, Value
 
@@ -219,9 +219,14 @@ _READERS = {
 def lineage_of(edge: Edge, nodes_left: int = MOST_NODES) -> Lineage | None:
     node, place = edge
     if type(node) in NORM_NODES:
-        return _of_norm(node, nodes_left) if place == 0 else None
+        return _of_norm(node, nodes_left) if result_number(node, place) == 0 else None
     read = _READERS.get(type(node))
     return None if read is None else read(node, nodes_left)
+
+
+def of_a_held_copy(tensor: Tensor) -> Lineage | None:
+    held = held_at((tensor.grad_fn, tensor.output_nr))
+    return None if held is None or held.tensor.untyped_storage() is tensor.untyped_storage() else Lineage(held)
 
 
 def was_written_unseen(lineage: Lineage, tensor: Tensor, is_a_backup: bool) -> bool:

@@ -13,10 +13,10 @@ from fusednorm.ops.rebuilding import NORM_NODES
 from fusednorm.recompute import nodes
 from fusednorm.recompute.concatenations import share_pieces
 from fusednorm.recompute.contexts import Context
-from fusednorm.recompute.lineage import lineage_of, was_written_unseen
+from fusednorm.recompute.lineage import lineage_of, of_a_held_copy, was_written_unseen
 from fusednorm.recompute.norms import record_of
-from fusednorm.recompute.notes import VISITED, borrow, note_held, note_value, value_at
-from fusednorm.recompute.values import Reader, Value
+from fusednorm.recompute.notes import VISITED, borrow, held_at, note_held, note_value, value_at
+from fusednorm.recompute.values import Borrowed, Reader, Value
 
 
 def new_nodes(tensors: Iterable[Tensor | None]) -> list[Any]:
@@ -70,6 +70,15 @@ def _equal_cast(node: Any, value: Value) -> Value | None:
     return None
 
 
+def _kept_input(slot: Any, x: Tensor) -> Borrowed | None:
+    """A norm may have saved a transposed copy. A shortcut that saves the original can then rebuild it from that."""
+    maker: Any = x.grad_fn
+    is_a_copy = type(maker) is nodes.CLONE and compat.version_of(x) == 0
+    if is_a_copy and held_at(original := maker.next_functions[0]) is None:
+        note_held(original, slot.data)
+    return borrow(x)
+
+
 def _is_left_alone(node: Any) -> bool:
     return type(node) in nodes.OTHER_NORMS or (type(node) in NORM_NODES and not hasattr(node, "record"))
 
@@ -108,7 +117,7 @@ class Walk:
         if saved and (record := record_of(node)) is not None:
             x_slot, x = saved.pop(0)
             other_slot, other = saved.pop(record.rebuilder.place_of_other)
-            x_source = None if x is None else self._drop(node, x_slot, x) or borrow(x)
+            x_source = None if x is None else self._drop(node, x_slot, x) or _kept_input(x_slot, x)
             other_source = None if other is None else self._drop(node, other_slot, other) or borrow(other)
             if x_source is not None and (other is None or other_source is not None):
                 record.sources = x_source, other_source
@@ -159,7 +168,7 @@ class Walk:
         if not (fills_its_storage and tensor.dtype in FLOATS and tensor.device == self.context.device):
             return None
         place, kind = tensor.output_nr, type(node)
-        lineage = lineage_of((node, place))
+        lineage = lineage_of((node, place)) or of_a_held_copy(tensor)
         if lineage is None and kind is nodes.CAT and not self.needs_a_norm and compat.version_of(tensor) == 0:
             note_value(node, place, value := Value(tensor, self.context))
             share_pieces(node, value)

@@ -76,6 +76,18 @@ class Dense(nn.Module):
         return self.last(torch.cat(pieces, 1))
 
 
+class Shortcut(nn.Module):
+    """InstanceNorm saves a contiguous copy of the channels_last tensor that the shortcut saves."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.shortcut = nn.InstanceNorm2d(8), nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        x = helpers.channels_last(x.neg()).neg()
+        return self.norm(x).neg() + self.shortcut(x)
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -122,6 +134,7 @@ MODELS = {
     "shared pieces": ([Dense], 6),
     "nested pieces": ([partial(Dense, nests=True)], 6),
     "a sum in place": ([Summed, partial(nn.Conv2d, 4, 8, 1), BATCH_NORM, Summed, partial(nn.Conv2d, 4, 8, 1)], 2),
+    "the original of a norm's copy": ([Shortcut], 1),
     "pieces that are rebuilt": ([Branches], 2),
 }
 
