@@ -19,6 +19,7 @@ from fusednorm.compat.tensors import TRACED_TENSORS
 F = TypeVar("F", bound=Callable[..., Any])
 # `convert` sets these attributes on modules.
 EXCLUDED, RECOMPUTES = "_excluded_from_fusednorm", "_recomputed_by_fusednorm"
+pad_in_a_graph = private("torch._C._nn.pad")  # Dynamo looks inside `F.pad`, and records this
 _regions = itertools.count(2**20)  # past those of torch's checkpoints
 
 FUSING = Feature(

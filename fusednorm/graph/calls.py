@@ -53,7 +53,7 @@ def _of_rows(match: Match) -> tuple[Any, ...]:
         op=match.op if match.total is None else f"add_{match.op}",
         normalized_shape=cast(Any, rank),
         eps=cast(float, match.eps),
-        out_dtype=result.dtype,
+        out_dtype=match.out_dtype or result.dtype,
         weight_offset=weight_offset,
         activation=match.activation.name,
         negative_slope=match.activation.negative_slope,
@@ -71,7 +71,11 @@ def call_for(match: Match) -> tuple[Callable[..., Any], tuple[Any, ...], dict[st
         return getattr(moments, match.op), match.core.args, match.core.kwargs
     if match.call is None:
         return fused_rows, _of_rows(match), {}
-    call = match.call._replace(activation=match.activation.name, negative_slope=match.activation.negative_slope)
+    call = match.call._replace(
+        activation=match.activation.name,
+        negative_slope=match.activation.negative_slope,
+        out_dtype=match.out_dtype or match.call.out_dtype,
+    )
     arguments = (tuple(call), *match.channel_operands._replace(residual=match.residual))
     if match.op == "frozen_batch_norm":
         return fused_frozen, (match.core.value.dtype, *arguments), {}

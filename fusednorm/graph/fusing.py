@@ -12,6 +12,7 @@ from fusednorm.graph.from_fx import Reading
 from fusednorm.graph.grow import find_norms, find_variances, replaced_by
 from fusednorm.graph.match import Match
 from fusednorm.graph.nodes import Node
+from fusednorm.graph.readers import fitted_to_its_readers
 from fusednorm.graph.splice import splice
 
 
@@ -60,7 +61,7 @@ def fuse(
         matches = find_norms(reading.calls, refusals)
         if not matches and takes_variances and region is module:
             matches = find_variances(reading.calls)
-        matches = [match for match in matches if accepts(reading.origins[match.core])]
+        matches = [fitted_to_its_readers(match) for match in matches if accepts(reading.origins[match.core])]
         outcome.left.extend(_what_is_left(reading, matches, refusals))
         for match, call in zip(matches, splice(region.graph, reading, matches), strict=True):
             outcome.fused.append(FusedCall(match, reading.origins[match.core], call))

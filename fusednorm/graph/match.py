@@ -53,6 +53,8 @@ class Match:
     starts_early: bool = False  # at `total`, which is needed before `last`
     stopped_by: str | None = None  # why a neighbour is not fused
     absorbed: frozenset[Node] = frozenset()  # the calls after `core`
+    out_dtype: torch.dtype | None = None  # to which its reader would round it
+    read_through: tuple[Node, ...] = ()  # the calls on the way to its readers, if those have settled anything
     in_parent: bool = False  # whether any of it, casts aside, was computed outside the module's children
 
     @property

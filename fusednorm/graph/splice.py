@@ -17,10 +17,11 @@ def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> list[
     """Returns the call for each match."""
     calls = []
     replaced = {node for match in matches for node in replaced_by(match)}
-    for node in replaced:
+    for node in replaced.union(*(match.read_through for match in matches)):
         reading.pin_numbers(node)
     # Every call goes in before any result is replaced, since one match's result may be another's operand.
     results: dict[Node, fx.Node] = {}
+    for_second_readers: dict[fx.Node, fx.Node] = {}
     for match in matches:
         function, *arguments = call_for(match)
         args, kwargs = compat.map_leaves(
@@ -35,11 +36,20 @@ def splice(graph: fx.Graph, reading: Reading, matches: Sequence[Match]) -> list[
                 results[match.last], results[match.total] = (
                     graph.call_function(operator.getitem, (call, index)) for index in (0, 1)
                 )
+            elif match.call is not None and match.call.has_two_readers:
+                call.meta["example_value"] = (fake_of(reading.origins[match.last]),) * 2
+                first, second = (graph.call_function(operator.getitem, (call, index)) for index in (0, 1))
+                results[match.last], for_second_readers[first] = first, second
     for node, result in results.items():
         result.meta = result.meta or dict(reading.origins[node].meta)
         reading.origins[node].replace_all_uses_with(result)
     for origin in reversed(list(graph.nodes)):
         if reading.nodes.get(origin) in replaced and not origin.users:
             graph.erase_node(origin)
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    for first, second in for_second_readers.items():
+        second.meta = dict(first.meta)
+        if len(first.users) == 2:  # both may have gone into one fused call
+            max(first.users, key=places.__getitem__).replace_input_with(first, second)
     graph.lint()
     return calls

@@ -195,6 +195,7 @@ LAYERS = [
     "graph.nodes",
     "graph.match",
     "graph.grow",
+    "graph.readers",
     "graph.calls",
     "graph.effects",
     "graph.from_fx",
