@@ -63,6 +63,7 @@ def every_kernel():
     case("var_mean", (5000, 2), F16)
     case("var_mean", (3, 768), BF16)
     case("channel_layer_norm", (3, 16, 64), BF16)
+    rebuilt(torch.empty(3, 256), lambda h: fn.layer_norm(h, (256,)).to(BF16))
     rebuilt(channels_last(torch.empty(3, 16, 64, dtype=BF16)), residual_block, torch.empty(16), torch.empty(16))
 
 
@@ -91,7 +92,13 @@ def every_option():
     case("group_norm_silu", (3, 20, 64), BF16)
     rebuilt(torch.empty(3, 6, 35, dtype=F64), lambda h: fn.group_norm(h, 2, activation="silu"))
     rebuilt(torch.empty(3, 16, 49, dtype=F16), lambda h: fn.batch_norm(h, None, None, training=True))
-    rebuilt(torch.empty(3, 256), lambda h: fn.layer_norm(h, (256,)).to(BF16))
+    rebuilt(torch.empty(3, 256), lambda h: fn.group_norm(h, 2).to(BF16))
+    rebuilt(torch.empty(3, 256, dtype=BF16), lambda h: fn.layer_norm(h, (256,)) * torch.nn.functional.silu(h))
+    rebuilt(
+        torch.empty(2, 16, 2, 3000, dtype=BF16),
+        lambda h, p: fn.rms_norm(h[:, :, 0], (3000,), scale=p, shift=p, gate=h[:, :, 1], activation="silu"),
+        torch.empty(2, 1, 3000, dtype=BF16),
+    )
     fn.layer_norm(torch.empty(3 * 256 + 1)[1:].view(3, 256), (256,))
     case("add_rms_norm", (3, 250), BF16)
     case("ada_layer_norm", (3, 5, 256), BF16)

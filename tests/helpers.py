@@ -29,6 +29,7 @@ ACTIVATE = {
 PRIMITIVES = [
     "rows_forward",
     "rows_backward",
+    "rows_rebuild",
     "columns_forward",
     "columns_backward",
     "moments",

@@ -253,7 +253,7 @@ def fusing_and_recomputing_under_ddp_repeat_no_collective():
     with small_buckets, logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
         compiled(mine(x, 4)).sin().mean().backward()
     assert list(said["fused"]) == ["silu(batch_norm(x))", "gelu(layer_norm(x) * weight + bias)", "rms_norm(x) * weight"]
-    assert (calls.count("merge"), calls.count("channels_rebuild"), calls.count("rows_forward")) == (1, 1, 3)
+    assert (calls.count("merge"), calls.count("channels_rebuild"), calls.count("rows_rebuild")) == (1, 1, 1)
     whole(x).sin().mean().backward()
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
         assert_near(got.grad, want.grad, 1e-4)
@@ -271,7 +271,7 @@ def fusing_and_recomputing_under_fsdp2():
         fully_shard(unit, mesh=mesh)
     with logged() as said, primitive_calls() as calls, fusednorm.recompute_norms():
         fused(model)(mine(x, 256)).sin().mean().backward()
-    assert said["fused"].total() == 3 and (calls.count("channels_rebuild"), calls.count("rows_forward")) == (1, 3)
+    assert said["fused"].total() == 3 and (calls.count("channels_rebuild"), calls.count("rows_rebuild")) == (1, 1)
     whole(x).sin().mean().backward()
     for got, want in zip(model.parameters(), whole.parameters(), strict=True):
         assert_near(whole_of(got.grad), want.grad, 1e-4)
@@ -294,7 +294,7 @@ def one_call_recomputes_under_ddp_and_fsdp2():
             with primitive_calls() as calls:
                 model(mine(randn(512, 5), 256)).sin().mean().backward()
             results.append([*(parameter.grad for parameter in model.parameters()), *model.buffers()])
-            assert calls.count("merge") == 1 and (calls.count("rows_forward") > 2) == recompute
+            assert calls.count("merge") == 1 and ("rows_rebuild" in calls) == recompute
             assert ("channels_rebuild" in calls) == recompute
         assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
 

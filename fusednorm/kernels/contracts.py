@@ -103,8 +103,16 @@ class RowResults(NamedTuple):
     stats: Buffer  # [rows, 3]: rstd, hi, lo; or [rows, 1] without centring
 
 
-class RowBackwardOperands(NamedTuple):
+class RowRebuildOperands(NamedTuple):
     x: Tensor  # what was normalised: with a residual, the total
+    weight: Tensor | None
+    bias: Tensor | None
+    gate: Tensor | None
+    stats: Tensor
+
+
+class RowBackwardOperands(NamedTuple):
+    x: Tensor
     weight: Tensor | None
     bias: Tensor | None  # needed only behind an activation or a gate
     gate: Tensor | None
@@ -254,6 +262,9 @@ class Backend(Protocol):
         self, norm: RowNorm, view: RowView, given: RowBackwardOperands, wanted: RowGradients
     ) -> Launches: ...
 
+    def rows_rebuild(self, norm: RowNorm, view: RowView, given: RowRebuildOperands, y: Buffer) -> Launches:
+        """Writes y from forward's statistics, with forward's bits, and takes its checksum."""
+
     def columns_forward(self, norm: RowNorm, view: ChannelView, given: RowOperands, results: RowResults) -> Launches:
         """The same z, over `outer` of a view whose `inner` is 1: the channels of an NCHW tensor.
 
@@ -298,8 +309,8 @@ class Backend(Protocol):
     ) -> Launches:
         """The second half."""
 
-    def checksum(self, x: Tensor, y: Buffer | None) -> Launches:
-        """Of x; or of y, to which it first casts x. Neither may then be float64."""
+    def checksum(self, x: Tensor, factor: Tensor | None, y: Buffer | None) -> Launches:
+        """Of x; or of y, to which it first writes x, times any factor. None of them may then be float64."""
 
     def channels_rebuild(
         self, norm: ChannelNorm, view: ChannelView, given: RebuildOperands, y: Buffer, stepwise: bool

@@ -1,5 +1,6 @@
 """BatchNorm and GroupNorm in autograd's graph: what they save, and how their gradients are planned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +23,7 @@ from fusednorm.ops.channels import Wanted
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.passes import Pass
 from fusednorm.ops.plans import Detour, Known, Plan, Plans, any_sizes, nothing_known, wants_grad
-from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
+from fusednorm.ops.rebuilding import NORM_NODES, LaterSteps, Rebuilder, recording
 from fusednorm.ops.saving import Gradients, gradient_dtypes, only_wanted, saved_tensors
 from fusednorm.ops.second_order import Backward
 
@@ -74,13 +75,14 @@ class ChannelDerivative:
         self.plans = Plans(self._plan, any_sizes)
         if not self.saves_input:
             self.for_the_activation = None if norm.activation is None else "y"
-            self.rebuilder = Rebuilder(None, 0, norm.backend)
+            self.rebuilder = Rebuilder(None, (), norm.backend)
             return
         self.for_the_activation = saved_for_the_residual(operands.residual, norm)
         self.rebuilds = Plans(self._plan_rebuild)
-        has_residual, place_of_stats = operands.residual is not None, ChannelBackwardOperands._fields.index("stats")
+        has_residual = operands.residual is not None
+        reads = tuple(map(ChannelBackwardOperands._fields.index, ("x", "stats")))
         takes_steps = norm.keeps_stats and norm.activation is None and not has_residual
-        self.rebuilder = Rebuilder(self.rebuild, place_of_stats, norm.backend, has_residual, takes_steps)
+        self.rebuilder = Rebuilder(self.rebuild, reads, norm.backend, has_residual, takes_steps)
 
     def save(self, ctx: Any, known: Known, operands: ChannelOperands, y: Tensor, stats: Tensor) -> None:
         x, residual, weight, bias = operands[:4]
@@ -163,17 +165,9 @@ class ChannelDerivative:
     def _plan_rebuild(self, later_activation: Activation | None, operands: RebuildOperands) -> Plan:
         return channels.rebuilding(self.norm, later_activation, operands)
 
-    def rebuild(
-        self,
-        x: Tensor,
-        stats: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        activation: Activation,
-    ) -> tuple[Tensor, Tensor | None]:
-        later_activation = activation if self.rebuilder.takes_steps else None
-        return self.rebuilds.run(later_activation, RebuildOperands(x, residual, weight, bias, stats))
+    def rebuild(self, saved: Sequence[Any], weight: Any, bias: Any, steps: LaterSteps) -> Sequence[Any]:
+        (x, stats), later_activation = saved, steps.activation if self.rebuilder.takes_steps else None
+        return self.rebuilds.run(later_activation, RebuildOperands(x, steps.residual, weight, bias, stats))
 
 
 class ChannelNormFunction(torch.autograd.Function):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fusednorm import compat
-from fusednorm.kernels.contracts import RowBackwardOperands, RowNorm, RowOperands
+from fusednorm.kernels.contracts import RowBackwardOperands, RowNorm, RowOperands, RowRebuildOperands
 from fusednorm.kernels.layout import accumulator
 from fusednorm.ops import dispatch, reference, rows
 from fusednorm.ops.dispatch import Path
 from fusednorm.ops.plans import Detour, Known, Plan, Plans, any_sizes, nothing_known, wants_grad
-from fusednorm.ops.rebuilding import NORM_NODES, Rebuilder, recording
+from fusednorm.ops.rebuilding import NORM_NODES, LaterSteps, Rebuilder, recording
 from fusednorm.ops.rows import Wanted
 from fusednorm.ops.saving import Gradients, gradient_dtypes, only_wanted, saved_tensors
 from fusednorm.ops.second_order import Backward
@@ -40,22 +40,19 @@ class RowDerivative:
     A hook or a sharding library may have changed a saved tensor, so backward guards its operands as forward does.
     """
 
-    def __init__(self, norm: RowNorm, operands: RowOperands, addends: tuple[torch.dtype, ...] = ()) -> None:
-        """The `addends` are the dtypes of x and the residual, if forward adds them apart from these operands."""
+    def __init__(self, norm: RowNorm, operands: RowOperands) -> None:
         x, residual, _, _, gate = operands
         self.norm, self.wanted = norm, Wanted(*gradient_dtypes(*operands))
-        self.addends = addends if residual is None else (x.dtype, residual.dtype)
         self.saves_bias = norm.activation is not None or gate is not None  # only they depend on it
         self.has_constant_sum = self.wanted.dx_dtype is None and self.wanted.dresidual_dtype is None
         wants_only_a_sum = self.wanted._replace(dbias_dtype=None) == (None,) * 5 and not self.saves_bias
         dy_can_stand_in = residual is None and accumulator(norm.out_dtype or x.dtype) == accumulator(x.dtype)
         self.saves_input = not (wants_only_a_sum and dy_can_stand_in)
-        self.plans = Plans(self._plan, any_sizes)
-        # Triton may order a row's sums otherwise in another build, so the one that added the residual adds zeros.
-        self.adds_zeros = bool(self.addends) and norm.backend != "cpu"
-        can_rebuild = self.saves_input and (not self.adds_zeros or torch.promote_types(*self.addends) in self.addends)
-        place_of_gate = RowBackwardOperands._fields.index("gate")
-        self.rebuilder = Rebuilder(self.rebuild if can_rebuild else None, place_of_gate, norm.backend)
+        self.plans, self.rebuilds = Plans(self._plan, any_sizes), Plans(self._plan_rebuild)
+        reads = tuple(map(RowBackwardOperands._fields.index, ("x", "gate", "stats")))
+        has_columns = norm.order[-1:] != (x.dim() - 1,)
+        rebuild = self.rebuild if self.saves_input else None
+        self.rebuilder = Rebuilder(rebuild, reads, norm.backend, takes_a_dtype=not has_columns, measures=has_columns)
 
     def save(self, ctx: Any, known: Known, operands: RowOperands, total: Tensor | None, stats: Tensor) -> None:
         x, _, weight, bias, gate = operands
@@ -106,17 +103,12 @@ class RowDerivative:
         dx = dx if operands.dtotal is None else dx + operands.dtotal
         return only_wanted(self.wanted, (dx, dx, dweight, dbias, dgate))
 
-    def rebuild(
-        self, x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, *_: Any
-    ) -> tuple[Tensor, None]:
-        """Normalises the saved input, or sum, again."""
-        residual = None
-        if self.adds_zeros and x.dtype == self.addends[0]:
-            residual = torch.full_like(x, -0.0, dtype=self.addends[1])
-        elif self.adds_zeros:
-            x, residual = torch.full_like(x, -0.0, dtype=self.addends[0]), x
-        y, _, _ = rows.FORWARD.replays.run((self.norm,), RowOperands(x, residual, weight, bias, gate))
-        return y, None
+    def _plan_rebuild(self, dtype: torch.dtype | None, operands: RowRebuildOperands) -> Plan:
+        return rows.rebuilding(self.norm, dtype, operands)
+
+    def rebuild(self, saved: Sequence[Any], weight: Any, bias: Any, steps: LaterSteps) -> Sequence[Any]:
+        x, gate, stats = saved
+        return self.rebuilds.run(steps.dtype, RowRebuildOperands(x, weight, bias, gate, stats))
 
 
 class RowNormFunction(torch.autograd.Function):
@@ -225,5 +217,5 @@ def plan_exposed_sum(norm: RowNorm, operands: RowOperands) -> Plan:
     x, residual = operands.x, operands.residual
     assert residual is not None
     total = x.new_empty(0, dtype=torch.promote_types(x.dtype, residual.dtype), requires_grad=True)
-    derivative = RowDerivative(norm, operands._replace(x=total, residual=None), (x.dtype, residual.dtype))
+    derivative = RowDerivative(norm, operands._replace(x=total, residual=None))
     return _ExposedSumPlan(rows.FORWARD.plan(Path.KERNELS, norm), derivative)

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 
 from fusednorm import kernels
-from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
-from fusednorm.kernels.description import Buffer, Copies, Launches, dense
+from fusednorm.kernels.contracts import (
+    RowBackwardOperands,
+    RowGradients,
+    RowNorm,
+    RowOperands,
+    RowRebuildOperands,
+    RowResults,
+)
+from fusednorm.kernels.description import Buffer, Copies, Launches, checksum_of, dense
 from fusednorm.kernels.layout import (
     ChannelView,
     RowView,
@@ -22,6 +29,7 @@ from fusednorm.kernels.layout import (
 )
 from fusednorm.ops import checks
 from fusednorm.ops.passes import Pass
+from fusednorm.ops.replay import Replay
 
 
 class Wanted(NamedTuple):
@@ -116,8 +124,9 @@ def _walk(norm: RowNorm, x: Tensor, gate: Tensor | None, dy: Tensor | None = Non
     raise RuntimeError(f"{norm.op}: parameters of shape {list(norm.parameter_shape)} do not suit the input's layout")
 
 
-def _describe_forward(operands: RowOperands, results: RowResults, norm: RowNorm) -> Launches:
-    walk, copies, backend = _walk(norm, operands.x, operands.gate), Copies(), kernels.load(norm.backend)
+def _arranged_forward(operands: RowOperands, norm: RowNorm) -> tuple[Copies, RowView | ChannelView, RowOperands]:
+    """Returns the operands as the kernels read them, after the copies."""
+    walk, copies = _walk(norm, operands.x, operands.gate), Copies()
     given = RowOperands(
         x=copies.laid_out(operands.x, walk.x),
         residual=copies.laid_out(operands.residual, walk.results),
@@ -125,9 +134,14 @@ def _describe_forward(operands: RowOperands, results: RowResults, norm: RowNorm)
         bias=copies.contiguous(operands.bias),
         gate=copies.laid_out(operands.gate, walk.gate),
     )
-    if isinstance(walk.view, ChannelView):
-        return copies + backend.columns_forward(norm, walk.view, given, results)
-    return copies + backend.rows_forward(norm, walk.view, given, results)
+    return copies, walk.view, given
+
+
+def _describe_forward(operands: RowOperands, results: RowResults, norm: RowNorm) -> Launches:
+    (copies, view, given), backend = _arranged_forward(operands, norm), kernels.load(norm.backend)
+    if isinstance(view, ChannelView):
+        return copies + backend.columns_forward(norm, view, given, results)
+    return copies + backend.rows_forward(norm, view, given, results)
 
 
 def _describe_backward(operands: RowBackwardOperands, wanted: RowGradients, norm: RowNorm, _: Wanted) -> Launches:
@@ -144,6 +158,20 @@ def _describe_backward(operands: RowBackwardOperands, wanted: RowGradients, norm
     if isinstance(walk.view, ChannelView):
         return copies + backend.columns_backward(norm, walk.view, given, wanted)
     return copies + backend.rows_backward(norm, walk.view, given, wanted)
+
+
+def rebuilding(norm: RowNorm, dtype: torch.dtype | None, operands: RowRebuildOperands) -> Replay:
+    """Makes y again, in this dtype or in its own. The replay returns y, and its checksum if the kernel takes one."""
+    x, weight, bias, gate, stats = operands
+    check_backward(RowBackwardOperands(*operands, dy=x), norm)
+    norm, name = norm._replace(out_dtype=dtype or norm.out_dtype), f"{norm.op}_rebuild"
+    results = _allocate_forward(measured := RowOperands(x, None, weight, bias, gate), norm)
+    copies, view, given = _arranged_forward(measured, norm)
+    if isinstance(view, ChannelView):  # columns are measured again
+        return Replay(name, operands, _describe_forward(measured, results, norm), (results.y, None))
+    known = RowRebuildOperands(given.x, given.weight, given.bias, given.gate, copies.contiguous(stats))
+    launches = copies + kernels.load(norm.backend).rows_rebuild(norm, view, known, results.y)
+    return Replay(name, operands, launches, (results.y, checksum_of(launches)))
 
 
 FORWARD = Pass(

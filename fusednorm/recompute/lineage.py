@@ -174,6 +174,9 @@ def _of_copy(node: Any, nodes_left: int) -> Lineage | None:
     operand, result = compat.result_of(*edge), compat.result_of(node)
     if result.device != operand.device or operand.dtype not in FLOATS or result.dtype not in FLOATS:
         return None
+    norm, narrows = source.recipe, operand.dtype is torch.float32 and result.dtype.itemsize == 2
+    if narrows and isinstance(norm, Norm) and norm.rebuilder.takes_a_dtype and norm.dtype is None:
+        return source._replace(recipe=norm._replace(dtype=result.dtype))
     return source._replace(recipe=Step(Tensor.to, (source.recipe,), {"dtype": result.dtype}))
 
 

@@ -23,11 +23,11 @@ class NormRecord:
     def __init__(self, rebuilder: Rebuilder, weight: Tensor | None, bias: Tensor | None, y: Tensor) -> None:
         self.rebuilder = rebuilder
         self.storage, self.witness = weakref.ref(y.untyped_storage()), compat.version_witness(y)
-        self.sources: tuple[Source, Source | None] | None = None  # known once a later norm's walk has passed
+        self.sources: list[Source | None] | None = None  # known once a later norm's walk has passed
         self.parameters: list[Tensor | None] | None = None
         nbytes = (0 if weight is None else weight.nbytes) + (0 if bias is None else bias.nbytes)
         self.has_small_parameters = nbytes <= SMALL_PARAMETERS * y.nbytes
-        if y.is_cuda and any(parameter is not None and parameter.data_ptr() % 16 for parameter in (weight, bias)):
+        if rebuilder.measures and y.is_cuda and any(p is not None and p.data_ptr() % 16 for p in (weight, bias)):
             return  # an aligned copy would get another build of the kernel, which may order its sums otherwise
         if nbytes < LARGE_PARAMETERS * y.nbytes or nbytes < min(y.nbytes, ONE_BLOCK):
             self.parameters = [None if parameter is None else parameter.clone() for parameter in (weight, bias)]
@@ -41,7 +41,7 @@ class NormRecord:
         if self.sources is None or self.parameters is None:
             return None
         weight, bias = self.parameters
-        return Norm(self.rebuilder, *self.sources, weight, bias)
+        return Norm(self.rebuilder, self.sources, weight, bias)
 
 
 def record_of(node: Any) -> NormRecord | None:

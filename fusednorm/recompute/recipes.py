@@ -1,12 +1,13 @@
 """A recipe says how to make a tensor again. It is plain data, and `carry_out` follows it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from fusednorm.kernels.contracts import NO_ACTIVATION, Activation
-from fusednorm.ops.rebuilding import Rebuilder
+from fusednorm.ops.rebuilding import LaterSteps, Rebuilder
 
 
 class Source(Protocol):
@@ -25,28 +26,29 @@ class Step(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """One launch: `activation(norm(x) + residual)`. Its fields are the arguments of the rebuilder's `run`."""
+    """One launch: `activation(norm(x) + residual).to(dtype)`."""
 
     rebuilder: Rebuilder
-    x: Source
-    other: Source | None
+    saved: Sequence[Source | None]  # what the rebuilder reads
     weight: Tensor | None
     bias: Tensor | None
     residual: "Recipe | None" = None
     activation: Activation = NO_ACTIVATION
+    dtype: torch.dtype | None = None
 
 
 Recipe: TypeAlias = Source | Step | Norm
 
 
-def carry_out(recipe: Recipe) -> tuple[Tensor, Tensor | None]:
+def carry_out(recipe: Recipe) -> Sequence[Any]:
     """Returns the tensor, and its checksum if the kernel that made it took one."""
     if isinstance(recipe, Step):
         operands = [carry_out(operand)[0] for operand in recipe.operands]
         return recipe.function(*operands, **recipe.options), None
     if isinstance(recipe, Norm):
         residual = None if recipe.residual is None else carry_out(recipe.residual)[0]
-        other = None if recipe.other is None else recipe.other.get()
+        saved = [None if source is None else source.get() for source in recipe.saved]
         assert recipe.rebuilder.run is not None
-        return recipe.rebuilder.run(recipe.x.get(), other, recipe.weight, recipe.bias, residual, recipe.activation)
+        steps = LaterSteps(residual, recipe.activation, recipe.dtype)
+        return recipe.rebuilder.run(saved, recipe.weight, recipe.bias, steps)
     return recipe.get(), None

@@ -7,7 +7,9 @@ shows any earlier write that autograd could not see, such as one through `.data`
 import threading
 import weakref
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -135,18 +137,38 @@ class Value:
             tensor.record_stream(stream)
         return tensor
 
+    def _lies_alike(self, tensor: Tensor) -> bool:
+        fills_its_storage = tensor.untyped_storage().nbytes() == tensor.nbytes
+        return fills_its_storage and tensor.shape == self.shape and has_strides(tensor, self.strides)
+
+    def _followed(self, recipe: Recipe) -> Sequence[Any]:
+        """Returns the tensor and any checksum. A last product or cast is made by the kernel that takes that."""
+        product_dtype = self.dtype
+        if isinstance(recipe, Step) and recipe.function is Tensor.to:
+            (recipe,) = recipe.operands
+        if isinstance(recipe, Step) and recipe.function is torch.mul:
+            operands, parts = [carry_out(operand)[0] for operand in recipe.operands], None
+            product_dtype = torch.promote_types(*[operand.dtype for operand in operands])
+        else:
+            tensor, parts = carry_out(recipe)
+            if tensor.dtype == self.dtype and self._lies_alike(tensor):
+                return tensor, parts
+            operands = [tensor]
+        # A product in a half type is rounded to that first.
+        rounds_once = product_dtype in (self.dtype, torch.float32) and self.dtype is not torch.float64
+        if rounds_once and all(
+            operand.dtype is not torch.float64 and self._lies_alike(operand) for operand in operands
+        ):
+            return cast_with_checksum(self.context.backend, self.dtype, *operands)
+        tensor = reduce(torch.mul, operands)
+        if tensor.dtype == self.dtype and self._lies_alike(tensor):
+            return tensor, None
+        return tensor.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(tensor), None
+
     def _rebuilt(self) -> Tensor:
         recipe = self.recipe
         assert recipe is not None and self.checksum is not None
-        # A cast at the end, as autocast makes, is left to the step that lays the result out.
-        if isinstance(recipe, Step) and recipe.function is Tensor.to:
-            (recipe,) = recipe.operands
-        tensor, parts = carry_out(recipe)
-        lies_alike = has_strides(tensor, self.strides) and tensor.untyped_storage().nbytes() == tensor.nbytes
-        if lies_alike and tensor.dtype != self.dtype and torch.float64 not in (tensor.dtype, self.dtype):
-            tensor, parts = cast_with_checksum(self.context.backend, tensor, self.dtype)
-        elif not (lies_alike and tensor.dtype == self.dtype):
-            tensor, parts = tensor.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(tensor), None
+        tensor, parts = self._followed(recipe)
         if isinstance(recipe, Value) and tensor is recipe.tensor and recipe.checksum is not None:
             got = recipe.checksum  # which has been verified itself
         else:

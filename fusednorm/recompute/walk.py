@@ -70,7 +70,7 @@ def _equal_cast(node: Any, value: Value) -> Value | None:
     return None
 
 
-def _kept_input(slot: Any, x: Tensor) -> Borrowed | None:
+def _kept(slot: Any, x: Tensor) -> Borrowed | None:
     """A norm may have saved a transposed copy. A shortcut that saves the original can then rebuild it from that."""
     maker: Any = x.grad_fn
     is_a_copy = type(maker) is nodes.CLONE and compat.version_of(x) == 0
@@ -115,12 +115,10 @@ class Walk:
         saved = dict(enumerate(compat.saved_tensors_with_slots(node)))
         # The record needs its sources first, since the node may have saved its own result too.
         if saved and (record := record_of(node)) is not None:
-            x_slot, x = saved.pop(0)
-            other_slot, other = saved.pop(record.rebuilder.place_of_other)
-            x_source = None if x is None else self._drop(node, x_slot, x) or _kept_input(x_slot, x)
-            other_source = None if other is None else self._drop(node, other_slot, other) or borrow(other)
-            if x_source is not None and (other is None or other_source is not None):
-                record.sources = x_source, other_source
+            read = [saved.pop(place) for place in record.rebuilder.reads]
+            sources = [None if x is None else self._drop(node, slot, x) or _kept(slot, x) for slot, x in read]
+            if all(x is None or source is not None for (_, x), source in zip(read, sources, strict=True)):
+                record.sources = sources
         for slot, tensor in saved.values():
             if tensor is not None:
                 self._drop(node, slot, tensor)

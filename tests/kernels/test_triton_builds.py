@@ -16,6 +16,8 @@ SWITCHES |= {"STRIDED", "GROUPED", "COUNTS", "GATED", "LATE"}
 FIXED = {("columns_forward_kernel", "HUGE"), ("columns_backward_kernel", "HUGE")}
 OPTIONAL = {
     "gate",
+    "factor",
+    "second_dy",
     "residual",
     "weight",
     "bias",

@@ -192,7 +192,7 @@ def test_parameters_may_be_freed_as_fsdp_does(cpu, rows, is_freed_early, rebuild
     free()
     with primitive_calls() as calls:
         assert torch.equal(torch.autograd.grad(dropping, later)[0], want)
-    assert calls.count("rows_forward") == (0 if operand == "the input" else rebuilds)
+    assert calls.count("rows_rebuild") == (0 if operand == "the input" else rebuilds)
 
 
 def test_backward_twice_and_second_derivatives(cpu):
@@ -263,7 +263,7 @@ def test_dynamo_does_not_compile_the_hooks_of_code_that_it_skips(cpu):
         last_norm(y[0])
     with primitive_calls() as calls:
         torch.compile(lambda: step(y, gain), backend=lambda graph, _: graphs.append(graph) or graph)()
-    assert not graphs and calls.count("rows_forward") == 1
+    assert not graphs and calls.count("rows_rebuild") == 1
 
 
 class Sneaky(torch.autograd.Function):
@@ -363,7 +363,7 @@ def test_a_rebuild_runs_under_the_settings_of_forward(cpu, threads):
         loss = last_norm(F.silu(F.gelu(fn.layer_norm(x, (37,)))) @ weight).sum()
     with primitive_calls() as calls:
         loss.backward()
-    assert calls.count("checksum") == 3 and torch.get_num_threads() == 1 and torch.backends.mkldnn.enabled
+    assert calls.count("checksum") == 2 and torch.get_num_threads() == 1 and torch.backends.mkldnn.enabled
 
 
 def test_a_dispatch_mode_is_told_that_it_sees_no_saving(cpu):

@@ -15,6 +15,7 @@ from fusednorm.kernels.cpu.channel_rebuild import channels_rebuild
 from fusednorm.kernels.cpu.checksums import checksum
 from fusednorm.kernels.cpu.columns import columns_backward, columns_forward
 from fusednorm.kernels.cpu.row_launches import rows_backward, rows_forward
+from fusednorm.kernels.cpu.row_rebuild import rows_rebuild
 
 __all__ = [
     "channel_dx",
@@ -32,6 +33,7 @@ __all__ = [
     "obstacle",
     "rows_backward",
     "rows_forward",
+    "rows_rebuild",
 ]
 
 

@@ -65,9 +65,12 @@ def add_to_checksum(typing: Any, checksum: Any, lane_sums: Any) -> Lowering:
 
 
 @over_strip
-def _checksum_strip(at: int, live: int, x: Pointer, y: Pointer, lane_sums: Pointer) -> None:
+def _checksum_strip(at: int, live: int, x: Pointer, factor: Pointer, y: Pointer, lane_sums: Pointer) -> None:
     prefetch(x, at + AHEAD)
     values = load(x, at, live)
+    if present(factor):
+        prefetch(factor, at + AHEAD)
+        values *= load(factor, at, live)
     if present(y):
         store(y, at, live, values)
         values = rounded(y, values)
@@ -78,12 +81,14 @@ def checksum_spans(first: int, last: int, arguments: Any) -> None:
     call = arguments[0]
     lane_sums = new_lane_sums(call.x)
     store(lane_sums, 0, LANES, full(call.x, 0))
-    _checksum_strip(along(first * SPAN, min(last * SPAN, call.elements) - first * SPAN), call.x, call.y, lane_sums)
+    strip = along(first * SPAN, min(last * SPAN, call.elements) - first * SPAN)
+    _checksum_strip(strip, call.x, call.factor, call.y, lane_sums)
     add_to_checksum(call.checksum, lane_sums)
 
 
 class Checksum(NamedTuple):
     x: Pointer
+    factor: Pointer
     y: Pointer
     checksum: Pointer
     elements: int
@@ -97,9 +102,9 @@ def zeroed(total: Buffer) -> Launch:
     return Launch(Tensor.zero_, (total,))
 
 
-def checksum(x: Tensor, y: Buffer | None) -> Launches:
+def checksum(x: Tensor, factor: Tensor | None, y: Buffer | None) -> Launches:
     count, total = x.numel(), new_checksum(x.device)
     return [
         zeroed(total),
-        _checksum.launch((x, y, total), tasks=(cdiv(count, SPAN),), elements=count, numbers=(count,)),
+        _checksum.launch((x, factor, y, total), tasks=(cdiv(count, SPAN),), elements=count, numbers=(count,)),
     ]

@@ -89,30 +89,30 @@ _backward = Pipeline(RowsBackward, row_gradients, parameter_sums)
 _by_columns = Pipeline(RowsBackward, row_gradients, column_sums, parameter_sums)
 
 
-def _constants(norm: RowNorm, gate: Tensor | None) -> dict[str, int]:
+def row_constants(norm: RowNorm, gate: Tensor | None) -> dict[str, int]:
     return {"has_gate": gate is not None, "activation": ACTIVATIONS.index(norm.activation)}
 
 
-def _shared_numbers(norm: RowNorm, view: RowView, constants: dict[str, int]) -> tuple[float, ...]:
-    """Those with which both records start."""
+def shared_numbers(norm: RowNorm, view: RowView, constants: dict[str, int]) -> tuple[float, ...]:
+    """Those with which each record of the row kernels starts."""
     sizes = *view.extents, view.width, view.groups, *view.dense, *view.x, *view.gate, *view.dy
     return *sizes, norm.center, *constants.values(), norm.negative_slope, norm.weight_offset, norm.largest_rstd
 
 
 def rows_forward(norm: RowNorm, view: RowView, given: RowOperands, results: RowResults) -> Launches:
-    constants = _constants(norm, given.gate)
+    constants = row_constants(norm, given.gate)
     launch = _forward.launch(
         (results.total or given.x, *given, *results),
         tasks=(view.rows,),
         elements=view.rows * view.width,
-        numbers=(*_shared_numbers(norm, view, constants), norm.eps),
+        numbers=(*shared_numbers(norm, view, constants), norm.eps),
         **constants,
     )
     return [launch]
 
 
 def rows_backward(norm: RowNorm, view: RowView, given: RowBackwardOperands, wanted: RowGradients) -> Launches:
-    rows, width, groups, constants = view.rows, view.width, view.groups, _constants(norm, given.gate)
+    rows, width, groups, constants = view.rows, view.width, view.groups, row_constants(norm, given.gate)
     group_rows, parameters = rows // groups, groups * width
     is_activated = norm.activation is not None or given.gate is not None
     wants_sums = wanted.dweight is not None or wanted.dbias is not None
@@ -127,7 +127,7 @@ def rows_backward(norm: RowNorm, view: RowView, given: RowBackwardOperands, want
         (*given, *wanted, scratch(given.stats, 2 * terms * parameters if wants_sums else 0)),
         tasks=tasks,
         elements=rows * width,
-        numbers=(*_shared_numbers(norm, view, constants), group_rows, block_rows, terms, parameters, by_blocks),
+        numbers=(*shared_numbers(norm, view, constants), group_rows, block_rows, terms, parameters, by_blocks),
         **constants,
     )
     return [launch]

@@ -32,17 +32,21 @@ def _add(at: int, live: int, x: Pointer, residual: Pointer, total: Pointer) -> N
     store(total, at, live, load(x, at, live) + load(residual, at, live))
 
 
+@inlined
+def result_at(at: int, live: int, x: Pointer, gate: Pointer, saved: Any, affine: Any, activation: Any) -> Vector:
+    weight, offset, bias = affine
+    z = fma(standardized(x, at, live, saved), gain(weight, at, live, offset), shift(bias, at, live))
+    return z * activate(load(gate, at, live), activation) if present(gate) else activate(z, activation)
+
+
 @over_strip
 def _write_row(at: int, live: int, row: Any, saved: Any, affine: Any, activation: Any, aheads: Any) -> None:
-    (x, gate, y), (weight, offset, bias), (x_ahead, gate_ahead, y_ahead) = row, affine, aheads
+    (x, gate, y), (x_ahead, gate_ahead, y_ahead) = row, aheads
     prefetch(x, at + x_ahead)
     prefetch(y, at + y_ahead)
-    z = fma(standardized(x, at, live, saved), gain(weight, at, live, offset), shift(bias, at, live))
     if present(gate):
         prefetch(gate, at + gate_ahead)
-        store(y, at, live, z * activate(load(gate, at, live), activation))
-    else:
-        store(y, at, live, activate(z, activation))
+    store(y, at, live, result_at(at, live, x, gate, saved, affine, activation))
 
 
 @inlined

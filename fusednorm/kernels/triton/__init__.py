@@ -6,7 +6,7 @@ from fusednorm.kernels.triton.checksums import checksum
 from fusednorm.kernels.triton.columns import columns_backward, columns_forward
 from fusednorm.kernels.triton.moment_launches import merge, moments, moments_backward
 from fusednorm.kernels.triton.probe import obstacle
-from fusednorm.kernels.triton.row_launches import rows_backward, rows_forward
+from fusednorm.kernels.triton.row_launches import rows_backward, rows_forward, rows_rebuild
 
 __all__ = [
     "channel_dx",
@@ -24,4 +24,5 @@ __all__ = [
     "obstacle",
     "rows_backward",
     "rows_forward",
+    "rows_rebuild",
 ]

@@ -9,7 +9,7 @@ from fusednorm.kernels.description import Buffer, Launch, Launches, new_checksum
 from fusednorm.kernels.triton import plans
 from fusednorm.kernels.triton.configs import CHECKSUM_BLOCK, CHECKSUM_WARPS
 from fusednorm.kernels.triton.launch import Launcher, building, kernel
-from fusednorm.kernels.triton.memory import aligned, narrow, widen
+from fusednorm.kernels.triton.memory import aligned, load, narrow, widen
 
 MIXER, STEP = tl.constexpr(contracts.CHECKSUM_MIXER), tl.constexpr(contracts.CHECKSUM_STEP)
 
@@ -36,7 +36,7 @@ def store_part(parts: tl.tensor, terms: tl.tensor) -> None:
 
 @kernel
 def checksum_kernel(
-    x: tl.tensor, y: tl.tensor, parts: tl.tensor, count: tl.int64, steps: tl.int64,
+    x: tl.tensor, factor: tl.tensor, y: tl.tensor, parts: tl.tensor, count: tl.int64, steps: tl.int64,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     count = aligned(tl.cast(count, tl.int64), ALIGN)
@@ -46,6 +46,8 @@ def checksum_kernel(
         offsets = first + step * BLOCK + tl.arange(0, BLOCK)
         mask = offsets < count
         values = tl.load(x + offsets, mask=mask, other=0.0)
+        if factor is not None:
+            values = widen(values, tl.float32) * load(factor + offsets, mask, tl.float32)
         if y is not None:
             values = narrow(values, y.dtype.element_ty)
             tl.store(y + offsets, values, mask=mask)
@@ -57,9 +59,9 @@ _checksum = Launcher(checksum_kernel)
 
 
 @building
-def checksum(x: Tensor, y: Buffer | None) -> Launches:
+def checksum(x: Tensor, factor: Tensor | None, y: Buffer | None) -> Launches:
     count, parts = x.numel(), new_checksum(x.device)
-    build = _checksum.build(CHECKSUM_WARPS, (x, y, parts), BLOCK=CHECKSUM_BLOCK, ALIGN=plans.alignment(count))
+    build = _checksum.build(CHECKSUM_WARPS, (x, factor, y, parts), BLOCK=CHECKSUM_BLOCK, ALIGN=plans.alignment(count))
     steps = plans.cdiv(count, CHECKSUM_BLOCK * build.wave)
     parts.reserve(programs := plans.cdiv(count, CHECKSUM_BLOCK * steps))
-    return [Launch(build.bind(programs, count=count, steps=steps), (x, y, parts))]
+    return [Launch(build.bind(programs, count=count, steps=steps), (x, factor, y, parts))]

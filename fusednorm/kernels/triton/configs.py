@@ -207,6 +207,7 @@ WAVES_TRIED = 8  # more than the fewest, as their last one may be fuller
 SUMMING_WARPS, SUMMING_TILE, SUMMING_LANES = 4, 1024, 8
 MANY_SLOTS, FEW_PARTS, MANY_SLOTS_TILE = 4096, 32, 256
 CHECKSUM_BLOCK, CHECKSUM_WARPS = 4096, 8
+REBUILD_TILE, REBUILD_WARPS = 2048, 4  # by pattern
 
 
 def channel_class(numel: int) -> int:

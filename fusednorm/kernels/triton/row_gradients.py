@@ -6,7 +6,7 @@ import triton.language as tl
 from fusednorm.kernels.triton.activations import activate, through_activation
 from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import aligned, load, store, widen
-from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, load_stats, row_start
+from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, load_stats, locate_columns, row_start
 from fusednorm.kernels.triton.welford import row_sum, slope_unless_capped
 
 
@@ -72,14 +72,7 @@ def rows_backward_kernel(
     ACC: tl.constexpr = stats.dtype.element_ty
     width, parts = aligned(tl.cast(width, tl.int64), ALIGN), tl.cast(parts, tl.int32)
     groups = tl.cast(groups, tl.int32) if GROUPED else 1
-    blocks = tl.num_programs(0) // parts // groups
-    part, group = (
-        (tl.program_id(0) // blocks // groups).to(tl.int64),
-        (tl.program_id(0) // blocks % groups).to(tl.int64),
-    )
-    left = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK
-    column = left + tl.arange(0, BLOCK)[None, :]
-    inside = tl.arange(0, BLOCK)[None, :] < aligned(tl.minimum(width - left, BLOCK).to(tl.int32), ALIGN)
+    part, group, column, inside = locate_columns(width, groups, parts, BLOCK, ALIGN)
     gain = load_gain(weight, group * width + column, inside, weight_offset, ACC)
     shift = load_or_zero(bias, group * width + column, inside, ACC)
     share, sizes = 1.0 / width.to(ACC), (width, middle, inner)

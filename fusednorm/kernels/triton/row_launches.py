@@ -2,18 +2,25 @@
 
 from typing import Any
 
-from fusednorm.kernels.contracts import RowBackwardOperands, RowGradients, RowNorm, RowOperands, RowResults
-from fusednorm.kernels.description import Buffer, Launch, Launches, scratch
+from fusednorm.kernels.contracts import (
+    RowBackwardOperands,
+    RowGradients,
+    RowNorm,
+    RowOperands,
+    RowRebuildOperands,
+    RowResults,
+)
+from fusednorm.kernels.description import Buffer, Launch, Launches, new_checksum, scratch
 from fusednorm.kernels.layout import Axes, ChannelView, RowView
 from fusednorm.kernels.triton import plans, row_plans
 from fusednorm.kernels.triton.cards import card_of
 from fusednorm.kernels.triton.launch import Build, Launcher, building
 from fusednorm.kernels.triton.partials import finishing
 from fusednorm.kernels.triton.row_gradients import row_sums_kernel, rows_backward_kernel
-from fusednorm.kernels.triton.rows import rows_forward_kernel
+from fusednorm.kernels.triton.rows import rows_forward_kernel, rows_rebuild_kernel
 
 _forward, _backward = Launcher(rows_forward_kernel), Launcher(rows_backward_kernel)
-_row_sums = Launcher(row_sums_kernel)
+_row_sums, _rebuild = Launcher(row_sums_kernel), Launcher(rows_rebuild_kernel)
 _STRIDES = [f"{tensor}_{axis}" for tensor in ("dense", "x", "gate", "dy") for axis in Axes._fields]
 
 
@@ -47,6 +54,15 @@ def rows_forward(norm: RowNorm, view: RowView, given: RowOperands, results: RowR
     tiling, build = row_plans.fitted(view, card_of(given.x).config(key), row_plans.forward_tiling, build_for)
     kernel = build.bind(tiling.columns, group_tiles=tiling.columns // view.groups, **_numbers(norm, view))
     return [Launch(kernel, tensors)]
+
+
+@building
+def rows_rebuild(norm: RowNorm, view: RowView, given: RowRebuildOperands, y: Buffer) -> Launches:
+    tiling, checksum = row_plans.rebuild_tiling(view), new_checksum(y.device)
+    build = _rebuild.build(tiling.warps, tensors := (*given, y, checksum), **_constants(norm, tiling))
+    parts = plans.parts_for(tiling, build.wave)
+    checksum.reserve(programs := parts * tiling.columns)
+    return [Launch(build.bind(programs, parts=parts, **_numbers(norm, view)), tensors)]
 
 
 def _summing_rows(norm: RowNorm, view: RowView, given: RowBackwardOperands, row_sums: Buffer) -> Launch:

@@ -59,6 +59,13 @@ def backward_tiling(view: RowView, config: RowsBackward) -> Tiling:
     return Tiling(warps, constants, cdiv(view.width, block) * view.groups, cdiv(view.rows // view.groups, rows))
 
 
+def rebuild_tiling(view: RowView) -> Tiling:
+    """No sum runs along a row, so a wide one is cut into columns as in backward."""
+    block, tile = power_of_2(view.width), configs.REBUILD_TILE
+    rows, chunk = max(1, tile // max(block, configs.NARROWEST_CLASS)), tile if block > tile else 0
+    return backward_tiling(view, RowsBackward(rows, configs.REBUILD_WARPS, stages=1, chunk=chunk))
+
+
 def moments_tiling(view: RowView, config: RowMoments) -> Tiling:
     rows, block = _tile(config, view.width)
     return Tiling(

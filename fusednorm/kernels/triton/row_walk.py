@@ -22,6 +22,17 @@ def row_start(
 
 
 @triton.jit
+def locate_columns(
+    width: tl.tensor, groups: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr, ALIGN: tl.constexpr
+) -> tl.tuple:
+    """For a program that takes a block of every `parts`-th tile: its part, its group, its columns and their mask."""
+    program, blocks = tl.program_id(0), tl.num_programs(0) // parts // groups
+    part, group = (program // blocks // groups).to(tl.int64), (program // blocks % groups).to(tl.int64)
+    left, lanes = (program % blocks).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)[None, :]
+    return part, group, left + lanes, lanes < aligned(tl.minimum(width - left, BLOCK).to(tl.int32), ALIGN)
+
+
+@triton.jit
 def load_gain(weight: tl.tensor, at: tl.tensor, mask: tl.tensor, offset: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
     if weight is None:
         return tl.full((), 1.0, ACC)

@@ -4,9 +4,18 @@ import triton
 import triton.language as tl
 
 from fusednorm.kernels.triton.activations import activate
+from fusednorm.kernels.triton.checksums import checksum_terms, store_part
 from fusednorm.kernels.triton.launch import kernel
 from fusednorm.kernels.triton.memory import aligned, load, narrow, store
-from fusednorm.kernels.triton.row_walk import affine, load_gain, load_or_zero, row_start, store_stats
+from fusednorm.kernels.triton.row_walk import (
+    affine,
+    load_gain,
+    load_or_zero,
+    load_stats,
+    locate_columns,
+    row_start,
+    store_stats,
+)
 from fusednorm.kernels.triton.welford import (
     capped,
     centre,
@@ -91,6 +100,7 @@ def measure_rows(
     scale, is_out_of_range = scale_for(m2, count, eps, live)
     if is_out_of_range:
         lo, m2 = _moments(d, scale, x, residual, total, starts, width, hi, STREAM, CENTER)
+        lo = lo * inverse(scale) * scale  # as the statistics will hold it, for a rebuild to get the same bits
         d *= scale  # keeping the unscaled ones too would take a register for each
     return d, hi, lo, m2, scale
 
@@ -157,3 +167,42 @@ def rows_forward_kernel(
             shift = load_or_zero(bias, own + column, column < width, ACC)
         z = affine(d * (rstd * unscale), gain, shift)
         store(y + start + column, _activated(z, gate, opening, negative_slope, ACTIVATION), mask)
+
+
+@kernel
+def rows_rebuild_kernel(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gate: tl.tensor, stats: tl.tensor,
+    y: tl.tensor, checksum: tl.tensor,
+    groups: tl.int64, group_rows: tl.int64, width: tl.int64, middle: tl.int64, inner: tl.int64, parts: tl.int64,
+    dense_outer: tl.int64, dense_middle: tl.int64, dense_inner: tl.int64,
+    x_outer: tl.int64, x_middle: tl.int64, x_inner: tl.int64,
+    gate_outer: tl.int64, gate_middle: tl.int64, gate_inner: tl.int64,
+    weight_offset: tl.float64, negative_slope: tl.float64,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, STRIDED: tl.constexpr,
+    GROUPED: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """It must give the bits of `rows_forward_kernel`, so both take the same steps from the same statistics.
+
+    Only in a row that has deviations both over 1e18 and under 1e-11 may the bits differ, which the checksum shows.
+    """
+    ACC: tl.constexpr = stats.dtype.element_ty
+    width, parts = aligned(tl.cast(width, tl.int64), ALIGN), tl.cast(parts, tl.int32)
+    groups, sizes = tl.cast(groups, tl.int32) if GROUPED else 1, (width, middle, inner)
+    part, group, column, inside = locate_columns(width, groups, parts, BLOCK, ALIGN)
+    gain = load_gain(weight, group * width + column, inside, weight_offset, ACC)
+    shift = load_or_zero(bias, group * width + column, inside, ACC)
+    terms = tl.zeros((ROWS, BLOCK), tl.uint32)
+    for tile in tl.range(part, tl.cdiv(tl.cast(group_rows, tl.int64), ROWS), parts, num_stages=STAGES):
+        member = tile * ROWS + tl.arange(0, ROWS)[:, None]
+        row, live = group * group_rows + member, member < group_rows
+        at = row_start(row, sizes, (dense_outer, dense_middle, dense_inner), ALIGN, STRIDED) + column
+        x_at = row_start(row, sizes, (x_outer, x_middle, x_inner), ALIGN, STRIDED) + column
+        gate_at = row_start(row, sizes, (gate_outer, gate_middle, gate_inner), ALIGN, STRIDED) + column
+        rstd, hi, lo = load_stats(stats + row * (3 if CENTER else 1), 1, live, CENTER)
+        mask = live & inside
+        z = affine(((load(x + x_at, mask, ACC) - hi) - lo) * rstd, gain, shift)
+        result = _activated(z, gate, load_or_zero(gate, gate_at, mask, ACC), negative_slope, ACTIVATION)
+        result = narrow(result, y.dtype.element_ty)
+        tl.store(y + at, result, mask=mask)
+        terms += checksum_terms(result, at, mask)
+    store_part(checksum, terms)
