@@ -1,5 +1,6 @@
 """Reads from autograd's graph how a tensor was made, if that was by cheap steps from tensors that are held anyway."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 import torch
@@ -126,6 +127,24 @@ def _of_product(node: Any, nodes_left: int) -> Lineage | None:
     return None if first is None else _joined(node, first, second)
 
 
+def _dropped_out(x: Tensor, mask: Tensor, p: float) -> Tensor:
+    """Backward's operator takes the steps that forward's did. A GPU's forward first rounds the share that it keeps."""
+    kept = ctypes.c_float(1 - p).value if x.is_cuda and x.dtype is not torch.float64 else 1 - p
+    return torch.ops.aten.native_dropout_backward.default(x, mask, 1 / kept)
+
+
+def _of_dropout(node: Any, nodes_left: int) -> Lineage | None:
+    """A GPU's, which saves a mask of bytes. A CPU's dropout is a product."""
+    p = compat.saved_option(node, "p")
+    if not 0 < p < 1:
+        return None
+    source, mask = _of_operand(node.next_functions[0], nodes_left), compat.saved_tensor(node, "result1")
+    if source is None or mask is None or (borrowed := borrow(mask)) is None:
+        return None
+    step = Step(_dropped_out, (source.recipe, borrowed), {"p": p})
+    return source._replace(recipe=step, steps=source.steps + 1, writes=0)
+
+
 def _kernel_activation(step: Step) -> Activation | None:
     """Returns the activation of the kernels' that has the same bits."""
     if step.function is F.hardtanh:
@@ -212,6 +231,7 @@ def _of_concatenation(node: Any, nodes_left: int) -> Lineage | None:
 _READERS = {
     nodes.CAT: _of_concatenation,
     nodes.ADD: _of_sum,
+    nodes.DROPOUT: _of_dropout,
     nodes.MUL: _of_product,
     **dict.fromkeys(nodes.ACTIVATIONS, _of_activation),
     **dict.fromkeys((nodes.CAST, nodes.CLONE), _of_copy),

@@ -59,7 +59,7 @@ class ActivationNode(NamedTuple):
 ADD, MUL, CLAMP = compat.node_class("Add"), compat.node_class("Mul"), compat.node_class("Hardtanh")
 CAST, CLONE = compat.node_class("ToCopy"), compat.node_class("Clone")
 CHANNEL_NORM = compat.node_class_of(ChannelNormFunction)
-CAT = compat.node_class("Cat")
+CAT, DROPOUT = compat.node_class("Cat"), compat.node_class("NativeDropout")
 # A norm that runs as torch's operator, or as it was written, leaves one of these.
 OTHER_NORMS = set(map(compat.node_class, (*_TORCH_NORMS.split(), "Rsqrt", "Sqrt")))
 RESHAPES = set(map(compat.node_class, ("Alias", "View", "UnsafeView", "ReshapeAlias")))

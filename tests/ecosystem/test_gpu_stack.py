@@ -163,3 +163,18 @@ fusednorm.convert(model := MyNorm())(torch.randn(4, 8))
 print(torch.cuda.is_initialized(), fusednorm.explain(model).endswith("1 of 1 fused"), torch.utils._triton.has_triton())
 """
     assert helpers.run_python("-c", script).stdout.split() == ["False", "True", "True"]
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", helpers.DTYPES, ids=str)
+@pytest.mark.parametrize("p", [0.05, 0.1, 0.3, 0.9])
+def test_dropout_is_rebuilt_with_its_bits(triton, dtype, p):
+    plain = nn.Sequential(nn.LayerNorm(64), nn.Dropout(p), nn.Linear(64, 64), nn.LayerNorm(64)).to("cuda", dtype)
+    found = []
+    for recompute in False, True:
+        model = fusednorm.convert(copy.deepcopy(plain), recompute=recompute)
+        torch.manual_seed(0)
+        with primitive_calls() as calls:
+            found.append(gradients(model, model(randn(999, 64, dtype=dtype))))
+    assert "rows_rebuild" in calls
+    torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -76,6 +76,13 @@ class Dense(nn.Module):
         return self.last(torch.cat(pieces, 1))
 
 
+class NativeDropout(nn.Module):
+    """What `nn.Dropout` calls on a GPU."""
+
+    def forward(self, x):
+        return torch.native_dropout(x, 0.3, True)[0]
+
+
 class Shortcut(nn.Module):
     """InstanceNorm saves a contiguous copy of the channels_last tensor that the shortcut saves."""
 
@@ -126,6 +133,7 @@ MODELS = {
     "residual blocks": ([BATCH_NORM, nn.ReLU, Residual, Residual], 3),
     "squeeze-excite": ([BATCH_NORM, nn.SiLU, SqueezeExcite], 3),
     "dropout": ([BATCH_NORM, nn.Dropout], 1),
+    "a GPU's dropout": ([BATCH_NORM, NativeDropout], 1),
     "a costly step": ([BATCH_NORM, partial(nn.Softmax, 1)], 0),
     "gelu with no norm": ([nn.GELU], 1),
     "silu in place with no norm": ([partial(nn.SiLU, inplace=True)], 1),
