@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,11 +11,12 @@ from torch import fx
 from fusednorm import compat
 from fusednorm.graph import cuda_graphs
 from fusednorm.graph.calls import formula
+from fusednorm.graph.from_fx import fake_of
 from fusednorm.graph.fusing import Outcome, fuse, regions
 from fusednorm.graph.running import eagerly
 from fusednorm.ops.dispatch import logger
 from fusednorm.ops.traced import fused_norm
-from fusednorm.recompute.dropping import NORMS_ONLY, recomputing
+from fusednorm.recompute.dropping import NORMS_ONLY, Recomputing
 
 _NOTHING_FOUND = (
     "fusednorm's compiler found no norm to fuse. Set the 'fusednorm' logger to INFO to see what it refused. "
@@ -51,6 +51,18 @@ def _warning_when_run_again(forward: Callable[..., Any], compilation: Any) -> Ca
     return counted
 
 
+def _recomputing(module: fx.GraphModule, mark: bool | str, is_private: bool) -> Callable[..., Any]:
+    fakes = map(fake_of, module.graph.find_nodes(op="placeholder"))
+    places = [place for place, fake in enumerate(fakes) if getattr(fake, "requires_grad", False)]
+    forward = eagerly(module)
+
+    def run(*inputs: Any) -> Any:
+        with Recomputing(mark, is_private and all(inputs[place].is_leaf for place in places)):
+            return forward(*inputs)
+
+    return run
+
+
 def fuse_norms(
     module: fx.GraphModule, example_inputs: Sequence[Any], mode: str | None = None, **_: Any
 ) -> Callable[..., Any]:
@@ -66,8 +78,10 @@ def fuse_norms(
     _found[compilation] = _found.get(compilation, 0) + fused
     if mode in cuda_graphs.MODES and cuda_graphs.can_replay(module):
         forward = cuda_graphs.replayed(module, example_inputs, outcome)
+    elif recomputes:
+        forward = _recomputing(module, mark, outcome.is_private)
     else:
-        forward = partial(recomputing, mark, eagerly(module)) if recomputes else eagerly(module)
+        forward = eagerly(module)
     if fused or not is_first:
         return forward
     if compat.is_under_a_skipped_forward() or module.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]

@@ -24,7 +24,7 @@ _SPELLINGS: dict[Any, Any] = {
     operator.getitem: Tensor.__getitem__,
     torch.rms_norm: F.rms_norm,
 }
-_MAY_BE_VIEWS = ("cast", "reshape", "permute", "index")
+MAY_BE_VIEWS = ("cast", "reshape", "permute", "index")
 
 
 def _excluded() -> None:
@@ -104,7 +104,7 @@ class Reading:
                 node.function = _excluded
             node.follows_input = any(operand.follows_input for operand in operands)
             is_known = not node.writes or effects.updated_statistics(origin) is not None
-            node.is_new = is_new and is_known and node.name not in _MAY_BE_VIEWS
+            node.is_new = is_new and is_known and node.name not in MAY_BE_VIEWS
             node.in_child = bool(origin.meta.get("nn_module_stack"))
             self.calls.append(node)
         if node.name == "cast" and fake is fake_of(origin.args[0]):

@@ -1,6 +1,7 @@
 """The one rewrite of Dynamo's graphs: for the fusing compiler, for other compilers, and for a converted forward."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from torch import fx
@@ -12,6 +13,7 @@ from fusednorm.graph.from_fx import Reading
 from fusednorm.graph.grow import find_norms, find_variances, replaced_by
 from fusednorm.graph.match import Match
 from fusednorm.graph.nodes import Node
+from fusednorm.graph.privacy import keeps_its_tensors_private
 from fusednorm.graph.readers import fitted_to_its_readers
 from fusednorm.graph.splice import splice
 
@@ -22,9 +24,11 @@ class FusedCall(NamedTuple):
     call: fx.Node
 
 
-class Outcome(NamedTuple):
-    fused: list[FusedCall]
-    left: list[str]  # what was not fused, and why
+@dataclass
+class Outcome:
+    fused: list[FusedCall] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)  # what was not fused, and why
+    is_private: bool = False  # as `privacy.py` means it
 
 
 def region_of(module: fx.GraphModule, checkpoint: fx.Node) -> fx.GraphModule:
@@ -52,7 +56,7 @@ def fuse(
     module: fx.GraphModule, accepts: Callable[[fx.Node], bool] = lambda core: True, takes_variances: bool = False
 ) -> Outcome:
     """Fuses each norm whose node it `accepts`. If it `takes_variances`, a graph with no norm has those replaced."""
-    outcome = Outcome([], [])
+    outcome = Outcome()
     for region in list(regions(module)):
         if any(map(effects.reshapes_in_place, region.graph.nodes)):
             outcome.left.append("every norm of a graph that changes a tensor's shape or requires_grad in place")
@@ -63,6 +67,7 @@ def fuse(
             matches = find_variances(reading.calls)
         matches = [fitted_to_its_readers(match) for match in matches if accepts(reading.origins[match.core])]
         outcome.left.extend(_what_is_left(reading, matches, refusals))
+        outcome.is_private |= region is module and keeps_its_tensors_private(reading, matches)
         for match, call in zip(matches, splice(region.graph, reading, matches), strict=True):
             outcome.fused.append(FusedCall(match, reading.origins[match.core], call))
         region.recompile()

@@ -11,6 +11,7 @@ from fusednorm.recompute.values import Part, Value
 def _cover(earlier: Value | None, whole: Value, dim: int, start: int) -> None:
     if earlier is None or earlier.recipe is not None or earlier.storage is None or earlier.dtype != whole.dtype:
         return
+    earlier.is_private &= whole.is_private
     earlier.rebuild_by(Part(whole, dim, start, earlier.shape[dim]))
     whole.parts += (weakref.ref(earlier),)
 

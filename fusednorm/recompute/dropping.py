@@ -1,7 +1,7 @@
 """Switches recomputing on. Each norm then drops what it can of all that was saved on the way to it."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ NORMS_ONLY = "norms only"
 
 def _after_norm(
     needs_a_norm: bool,
+    is_private: bool,
     node: Any,
     rebuilder: Rebuilder,
     inputs: Sequence[Tensor | None],
@@ -39,14 +40,11 @@ def _after_norm(
     node.record = None if rebuilder.run is None else NormRecord(rebuilder, weight, bias, y)
     context = context_on(rebuilder.backend, y.device)
     compare_at_the_end(context.backward)
-    walk = Walk(context, max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm)
+    walk = Walk(context, max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm, is_private)
     walk.visit(new_nodes(inputs))
     # What the model's own code still holds at its last norm can only go when backward begins.
     node.before_backward = partial(this_thread.unreleased.release_the_unreachable, is_late=True)
     this_thread.unreleased.release_the_unreachable()
-
-
-_OBSERVERS = {True: partial(_after_norm, False), NORMS_ONLY: partial(_after_norm, True)}
 
 
 def _warn_if_watched() -> None:
@@ -58,10 +56,13 @@ def _warn_if_watched() -> None:
 
 
 class Recomputing:
-    """In this block, norms are recomputed. The mark is the one that `convert` put on their module."""
+    """In this block, norms are recomputed. The mark is the one that `convert` put on their module.
 
-    def __init__(self, mark: bool | str) -> None:
-        self.observer = _OBSERVERS[mark]
+    If the block `is_private`, nothing can write to the tensors behind its norms unseen, so they take no checksums.
+    """
+
+    def __init__(self, mark: bool | str, is_private: bool = False) -> None:
+        self.observer = partial(_after_norm, mark == NORMS_ONLY, is_private)
 
     def __enter__(self) -> None:
         _warn_if_watched()
@@ -69,11 +70,6 @@ class Recomputing:
 
     def __exit__(self, *error: object) -> None:
         recording.observer = self.before
-
-
-def recomputing(mark: bool | str, function: Callable[..., Any], *arguments: Any) -> Any:
-    with Recomputing(mark):
-        return function(*arguments)
 
 
 def after_forward(model: nn.Module, arguments: Any, output: Any) -> None:

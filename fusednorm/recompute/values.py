@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -65,15 +66,17 @@ class Value:
     """
 
     __slots__ = (
-        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "earlier_checksum", "has_norm", "parts",
-        "pieces", "readers", "recipe", "shape", "storage", "strides", "tensor", "unread", "version",
+        "__weakref__", "checksum", "clamps", "context", "depth", "dtype", "earlier_checksum", "has_norm",
+        "is_private", "parts", "pieces", "readers", "recipe", "shape", "storage", "strides", "tensor", "unread",
+        "version",
     )  # fmt: skip
 
-    def __init__(self, original: Tensor, context: Context) -> None:
+    def __init__(self, original: Tensor, context: Context, is_private: bool) -> None:
         self.tensor: Tensor | None = original.detach()
         self.storage: torch.UntypedStorage | None = original.untyped_storage()  # None once it is released
         self.shape, self.strides, self.dtype = original.shape, original.stride(), original.dtype
         self.version, self.context = compat.version_of(original), context
+        self.is_private = is_private  # it and its sources, so that it needs no checksum
         self.recipe: Recipe | None = None
         self.checksum: Checksum | None = None
         self.earlier_checksum: Checksum | None = None  # from while the program still held it
@@ -93,23 +96,25 @@ class Value:
     def is_intact(self) -> bool:
         return self.storage is None or self.version == compat.version_of(self.tensor)
 
-    def release(self, is_late: bool) -> None:
-        """It `is_late` once forward has ended. The program has then had the original, and may have written to it."""
-        tensor, storage, context = self.tensor, self.storage, self.context
-        if tensor is None or storage is None or storage.nbytes() != tensor.nbytes or not self.is_intact():
-            return
-        if is_late and self.earlier_checksum is None:
-            return
+    def _checksum_of(self, tensor: Tensor) -> Checksum:
+        context = self.context
         if context.stream is not None:
             tensor.record_stream(context.stream)  # it may have been allocated on another one
-        if context.stream is None or is_current(context):
-            found = checksum_from(checksum(context.backend, tensor))
-        else:
-            with entered(context):
-                found = checksum_from(checksum(context.backend, tensor))
-        if self.earlier_checksum is not None and found != self.earlier_checksum:
+        with nullcontext() if context.stream is None or is_current(context) else entered(context):
+            return checksum_from(checksum(context.backend, tensor))
+
+    def release(self, is_late: bool) -> None:
+        """It `is_late` once forward has ended. The program has then had the original, and may have written to it."""
+        tensor, storage = self.tensor, self.storage
+        if tensor is None or storage is None or storage.nbytes() != tensor.nbytes or not self.is_intact():
             return
-        self.checksum, self.tensor, self.storage = found, None, None
+        if not self.is_private:
+            if is_late and self.earlier_checksum is None:
+                return
+            self.checksum = self._checksum_of(tensor)
+            if self.earlier_checksum is not None and self.checksum != self.earlier_checksum:
+                return
+        self.tensor, self.storage = None, None
         for clamp in self.clamps:
             clamp.read_from(self)
         self.clamps = ()
@@ -119,8 +124,8 @@ class Value:
         tensor, storage = self.tensor, self.storage
         if self.earlier_checksum is not None or self.context.stream is not None or tensor is None or storage is None:
             return
-        if storage.nbytes() == tensor.nbytes:
-            self.earlier_checksum = checksum_from(checksum(self.context.backend, tensor))
+        if storage.nbytes() == tensor.nbytes and not self.is_private:
+            self.earlier_checksum = self._checksum_of(tensor)
 
     def get(self) -> Tensor:
         if self.storage is not None and self.tensor is not None:
@@ -167,15 +172,16 @@ class Value:
 
     def _rebuilt(self) -> Tensor:
         recipe = self.recipe
-        assert recipe is not None and self.checksum is not None
+        assert recipe is not None
         tensor, parts = self._followed(recipe)
-        if isinstance(recipe, Value) and tensor is recipe.tensor and recipe.checksum is not None:
-            got = recipe.checksum  # which has been verified itself
-        else:
-            got = checksum_from(checksum(self.context.backend, tensor) if parts is None else parts)
+        if self.checksum is not None:
+            if isinstance(recipe, Value) and tensor is recipe.tensor and recipe.checksum is not None:
+                got = recipe.checksum  # which has been verified itself
+            else:
+                got = checksum_from(checksum(self.context.backend, tensor) if parts is None else parts)
+            verify(tensor, got, self.checksum, self.context)
         if tensor.stride() != self.strides:  # those of size 1 decide the layout of later results
             tensor = tensor.as_strided(self.shape, self.strides)
-        verify(tensor, got, self.checksum, self.context)
         self.tensor = tensor
         if not compat.keeps_graph():
             # It is now held just as torch would hold it, until its last reader goes. The recipe would hold more.

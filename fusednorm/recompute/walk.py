@@ -89,8 +89,9 @@ class Walk:
     If it `needs_a_norm`, it drops only what follows from the result of one that is recomputed.
     """
 
-    def __init__(self, context: Context, fewest_bytes: int, needs_a_norm: bool) -> None:
+    def __init__(self, context: Context, fewest_bytes: int, needs_a_norm: bool, is_private: bool) -> None:
         self.context, self.fewest_bytes, self.needs_a_norm = context, fewest_bytes, needs_a_norm
+        self.is_private = is_private
 
     def visit(self, found: list[Any]) -> None:
         # The graph does not say which module made a node. A norm that was left alone may be in a block that was too.
@@ -135,7 +136,9 @@ class Walk:
             and (tensor.stride(), tensor.storage_offset(), tensor.dtype) == (result.strides, 0, result.dtype)
             and all(_holds_exactly(result.dtype, bound) for bound in bounds)
         ):
-            reader = _replace(slot, Value(tensor, self.context), tensor, nodes.is_a_backup(tensor, node))
+            reader = _replace(
+                slot, Value(tensor, self.context, self.is_private), tensor, nodes.is_a_backup(tensor, node)
+            )
             if result.storage is None:
                 reader.read_from(result)
             else:  # the program could still write to the result
@@ -168,14 +171,14 @@ class Walk:
         place, kind = tensor.output_nr, type(node)
         lineage = lineage_of((node, place)) or of_a_held_copy(tensor)
         if lineage is None and kind is nodes.CAT and not self.needs_a_norm and compat.version_of(tensor) == 0:
-            note_value(node, place, value := Value(tensor, self.context))
+            note_value(node, place, value := Value(tensor, self.context, self.is_private))
             share_pieces(node, value)
             return value
         if lineage is None or (self.needs_a_norm and not lineage.has_norm):
             return None
         if was_written_unseen(lineage, tensor, is_a_backup):
             return None
-        note_value(node, place, value := Value(tensor, self.context))
+        note_value(node, place, value := Value(tensor, self.context, self.is_private))
         value.depth, value.has_norm = lineage.depth, lineage.has_norm
         twin = _equal_cast(node, value) if kind is nodes.CAST else None
         value.rebuild_by(twin or lineage.recipe)

@@ -199,6 +199,7 @@ LAYERS = [
     "graph.calls",
     "graph.effects",
     "graph.from_fx",
+    "graph.privacy",
     "graph.splice",
     "graph.fusing",
     "graph.running",
