@@ -15,7 +15,7 @@ from fusednorm.recompute import nodes
 from fusednorm.recompute.nodes import Edge
 from fusednorm.recompute.norms import NormRecord, record_of
 from fusednorm.recompute.notes import borrow, held_at, result_number, value_at
-from fusednorm.recompute.recipes import Norm, Recipe, Source, Step
+from fusednorm.recompute.recipes import VIEW_STEPS, Norm, Recipe, Source, Step
 from fusednorm.recompute.values import Reader, Value
 
 # Residual blocks are rebuilt each from the last, and all are then held. So every so many, one is kept.
@@ -183,6 +183,15 @@ def _of_activation(node: Any, nodes_left: int) -> Lineage | None:
     return source._replace(recipe=step)
 
 
+def _written_as(recipe: Recipe, dtype: torch.dtype) -> Recipe | None:
+    """Returns the recipe with its norm writing this dtype at once, if nothing but views follows that."""
+    if isinstance(recipe, Step) and recipe.function in VIEW_STEPS:
+        operand = _written_as(recipe.operands[0], dtype)
+        return operand and recipe._replace(operands=(operand,))
+    can_cast = isinstance(recipe, Norm) and recipe.rebuilder.takes_a_dtype and recipe.dtype is None
+    return recipe._replace(dtype=dtype) if can_cast else None  # type: ignore[union-attr]
+
+
 def _of_copy(node: Any, nodes_left: int) -> Lineage | None:
     edge = node.next_functions[0]
     if (source := _of_operand(edge, nodes_left)) is None:
@@ -193,10 +202,9 @@ def _of_copy(node: Any, nodes_left: int) -> Lineage | None:
     operand, result = compat.result_of(*edge), compat.result_of(node)
     if result.device != operand.device or operand.dtype not in FLOATS or result.dtype not in FLOATS:
         return None
-    norm, narrows = source.recipe, operand.dtype is torch.float32 and result.dtype.itemsize == 2
-    if narrows and isinstance(norm, Norm) and norm.rebuilder.takes_a_dtype and norm.dtype is None:
-        return source._replace(recipe=norm._replace(dtype=result.dtype))
-    return source._replace(recipe=Step(Tensor.to, (source.recipe,), {"dtype": result.dtype}))
+    narrows = operand.dtype is torch.float32 and result.dtype.itemsize == 2
+    narrowed = _written_as(source.recipe, result.dtype) if narrows else None
+    return source._replace(recipe=narrowed or Step(Tensor.to, (source.recipe,), {"dtype": result.dtype}))
 
 
 def _of_view(node: Any, nodes_left: int) -> Lineage | None:

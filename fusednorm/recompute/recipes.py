@@ -38,10 +38,15 @@ class Norm(NamedTuple):
 
 
 Recipe: TypeAlias = Source | Step | Norm
+VIEW_STEPS = (torch.permute, torch.transpose, torch.reshape)
 
 
 def carry_out(recipe: Recipe) -> Sequence[Any]:
     """Returns the tensor, and its checksum if the kernel that made it took one."""
+    if isinstance(recipe, Step) and recipe.function in VIEW_STEPS:
+        operand, checksum = carry_out(recipe.operands[0])
+        result = recipe.function(operand, **recipe.options)
+        return result, checksum if result.data_ptr() == operand.data_ptr() else None  # a reshape may copy
     if isinstance(recipe, Step):
         operands = [carry_out(operand)[0] for operand in recipe.operands]
         return recipe.function(*operands, **recipe.options), None

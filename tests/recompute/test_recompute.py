@@ -350,6 +350,21 @@ def test_an_overflow_is_no_write(cpu):
         assert torch.autograd.grad(y.sum(), x)[0].isnan().any() and "channels_rebuild" in calls
 
 
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y.transpose(0, 1), lambda y: y.view(2, -1, 8)])
+def test_a_row_norm_is_rebuilt_in_one_launch_in_its_readers_dtype(backend, view):
+    x, gain = randn(64, 8).requires_grad_(), randn(1, dtype=torch.bfloat16).requires_grad_()
+
+    def loss():
+        return last_norm(view(fn.layer_norm(x * 1, (8,))).bfloat16() * gain).float().sin().sum()
+
+    want = torch.autograd.grad(loss(), gain)
+    with recompute_norms():
+        dropping = loss()
+    with primitive_calls() as calls:
+        assert torch.equal(*torch.autograd.grad(dropping, gain), *want)
+    assert calls.count("rows_rebuild") == 1 and "checksum" not in calls
+
+
 def test_a_rebuild_runs_under_the_settings_of_forward(cpu, threads):
     @contextlib.contextmanager
     def other_settings():
