@@ -22,6 +22,8 @@ from fusednorm.recompute.values import Reader, Value
 MOST_DEPTH = 8
 # Of nodes, one behind another, in a recipe.
 MOST_NODES = 8
+# A CPU's `native_dropout` rounds otherwise in forward than in backward.
+DROPOUT_DEVICES = ("cuda",)
 
 
 class Lineage(NamedTuple):
@@ -128,15 +130,15 @@ def _of_product(node: Any, nodes_left: int) -> Lineage | None:
 
 
 def _dropped_out(x: Tensor, mask: Tensor, p: float) -> Tensor:
-    """Backward's operator takes the steps that forward's did. A GPU's forward first rounds the share that it keeps."""
-    kept = ctypes.c_float(1 - p).value if x.is_cuda and x.dtype is not torch.float64 else 1 - p
+    """Backward's operator takes the steps that forward's did, but that one first rounds the share that it keeps."""
+    kept = 1 - p if x.dtype is torch.float64 else ctypes.c_float(1 - p).value
     return torch.ops.aten.native_dropout_backward.default(x, mask, 1 / kept)
 
 
 def _of_dropout(node: Any, nodes_left: int) -> Lineage | None:
     """A GPU's, which saves a mask of bytes. A CPU's dropout is a product."""
     p = compat.saved_option(node, "p")
-    if not 0 < p < 1:
+    if not 0 < p < 1 or compat.result_of(node).device.type not in DROPOUT_DEVICES:
         return None
     source, mask = _of_operand(node.next_functions[0], nodes_left), compat.saved_tensor(node, "result1")
     if source is None or mask is None or (borrowed := borrow(mask)) is None:

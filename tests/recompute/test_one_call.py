@@ -80,7 +80,7 @@ class NativeDropout(nn.Module):
     """What `nn.Dropout` calls on a GPU."""
 
     def forward(self, x):
-        return torch.native_dropout(x, 0.3, True)[0]
+        return torch.native_dropout(x, 0.5, True)[0]
 
 
 class Shortcut(nn.Module):
@@ -133,7 +133,7 @@ MODELS = {
     "residual blocks": ([BATCH_NORM, nn.ReLU, Residual, Residual], 3),
     "squeeze-excite": ([BATCH_NORM, nn.SiLU, SqueezeExcite], 3),
     "dropout": ([BATCH_NORM, nn.Dropout], 1),
-    "a GPU's dropout": ([BATCH_NORM, NativeDropout], 1),
+    "a CPU's native dropout": ([BATCH_NORM, NativeDropout], 0),
     "a costly step": ([BATCH_NORM, partial(nn.Softmax, 1)], 0),
     "gelu with no norm": ([nn.GELU], 1),
     "silu in place with no norm": ([partial(nn.SiLU, inplace=True)], 1),
@@ -177,6 +177,14 @@ def test_it_survives_copies_and_the_fusing_back_end(cpu, copied):
     torch.compiler.reset()
     plain, model = twins()
     assert held(copied(model)) == held(plain) - 3
+
+
+def test_a_gpus_dropout_is_rebuilt_from_its_mask(cpu, monkeypatch):
+    """With a scale of two, a CPU has the same bits. tests/ecosystem/test_gpu_stack.py has other scales."""
+    monkeypatch.setattr("fusednorm.recompute.lineage.DROPOUT_DEVICES", ("cpu",))
+    plain, model = twins("a CPU's native dropout")
+    assert_same_bits(plain, model, around=lambda: torch.autocast("cpu", BF16))
+    assert held(plain) - held(model) == 1
 
 
 def test_revert_undoes_it_and_exclude_is_obeyed(cpu):
