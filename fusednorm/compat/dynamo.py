@@ -20,7 +20,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # `convert` sets these attributes on modules.
 EXCLUDED, RECOMPUTES = "_excluded_from_fusednorm", "_recomputed_by_fusednorm"
 pad_in_a_graph = private("torch._C._nn.pad")  # Dynamo looks inside `F.pad`, and records this
-_regions = itertools.count(2**20)  # past those of torch's checkpoints
+# The region is past those of torch's checkpoints. There is only one, since the partitioner saves between two.
+_RECOMPUTED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 2**20}
 
 FUSING = Feature(
     "fusednorm fuses no norm with its neighbours in a compiled graph",
@@ -144,13 +145,18 @@ def before_the_backend(rewrite: Callable[[fx.GraphModule], None], unless: str) -
 def recomputed_by_the_partitioner() -> Iterator[None]:
     """What AOTAutograd traces in the block is not saved for backward. A checkpoint's own choice stands."""
     meta = fx.traceback.get_current_meta()
-    added = {} if "recompute" in meta else {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": next(_regions)}
+    added = {} if "recompute" in meta else _RECOMPUTED
     meta.update(added)
     try:
         yield
     finally:
         for key in added:
             meta.pop(key, None)
+
+
+def mark_as_recomputed(node: fx.Node) -> None:
+    """The same, for all that a node of Dynamo's graph is traced into."""
+    node.meta.update(_RECOMPUTED)
 
 
 def is_dynamos_refusal(error: Exception) -> bool:

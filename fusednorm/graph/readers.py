@@ -19,7 +19,7 @@ from fusednorm.kernels.layout import has_strides, order_of, strides_in_order
 _CONVOLUTIONS = {getattr(F, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _PRODUCTS = {getattr(space, name) for space in (torch, Tensor) for name in ("matmul", "mm", "bmm", "addmm")}
 # Autocast rounds each of their operands, and they then give a result in its dtype.
-_ROUNDING = {F.linear, operator.matmul, *_PRODUCTS, *_CONVOLUTIONS}
+ROUNDING = {F.linear, operator.matmul, *_PRODUCTS, *_CONVOLUTIONS}
 _SIZES = (Tensor.size, Tensor.dim)
 
 
@@ -65,7 +65,7 @@ def _with_the_readers_dtype(match: Match) -> Match:
     if match.last.value.dtype is not torch.float32 or len(paths) != 1 or saves_its_result:
         return match
     ((*between, reader),) = paths
-    rounds = reader.function in _ROUNDING and not reader.writes and "out_dtype" not in reader.kwargs
+    rounds = reader.function in ROUNDING and not reader.writes and "out_dtype" not in reader.kwargs
     if not (rounds and is_float(reader) and reader.value.dtype.itemsize == 2):
         return match
     if any(isinstance(option, torch.dtype) for option in reader.args):

@@ -231,7 +231,7 @@ def _plan_without_a_copy(path: Path, norm: ChannelNorm, operands: ChannelOperand
     if dispatch.runs_now(path, operands.x) and not norm.copies_input and small_planes.suit_rows(operands, norm):
         return small_planes.plan(path, norm, operands)
     # A compiler can only rebuild the result if the statistics are an op of their own, as they are between ranks.
-    in_two_ops = norm.ranks is not None or (path is Path.CUSTOM_OP and synchronised.is_rebuilt(operands))
+    in_two_ops = norm.ranks is not None or (path is Path.CUSTOM_OP and dispatch.is_recomputed_by_a_compiler(operands.x))
     if in_two_ops:
         norm = norm._replace(has_two_readers=False)
     if updates and (path is not Path.KERNELS or norm.groups or not _kernels_can_update(operands)):

@@ -46,6 +46,7 @@ class Route(NamedTuple):
 class Compiler(NamedTuple):
     generates_code: bool  # and so fuses pointwise maths. Otherwise each operator is a launch
     recomputes: bool  # whether it is to rebuild the norm's result in backward
+    recomputes_sum: bool  # and the sum that a row norm takes first
 
 
 class _Choice(threading.local):

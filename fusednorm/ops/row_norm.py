@@ -1,6 +1,7 @@
 """Plans LayerNorm and RMSNorm on the row passes."""
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -110,7 +111,9 @@ def _lies_in_order(x: Tensor) -> bool:
 
 
 def _adding_first(norm: RowNorm, operands: RowOperands) -> tuple[Tensor, Tensor]:
-    total = operands.x + operands.residual  # type: ignore[operator]
+    compiler = dispatch.compiler_of(operands.x)
+    with compat.recomputed_by_the_partitioner() if compiler and compiler.recomputes_sum else nullcontext():
+        total = operands.x + operands.residual  # type: ignore[operator]
     return row_norm(norm._replace(exposes_sum=False), operands._replace(x=total, residual=None)), total
 
 

@@ -59,11 +59,6 @@ def _in_plain_torch(norm: ChannelNorm, operands: ChannelOperands) -> tuple[Tenso
     return rank_maths.Normalized.apply(*operands[:4], stats, norm), stats
 
 
-def is_rebuilt(operands: ChannelOperands) -> bool:
-    """With a residual, each block would be rebuilt from the last, and so on down the whole model."""
-    return dispatch.is_recomputed_by_a_compiler(operands.x) and operands.residual is None
-
-
 @dataclass
 class _AfterGathering(Plan):
     measure: Plan
@@ -73,7 +68,8 @@ class _AfterGathering(Plan):
     def __call__(self, operands: ChannelOperands) -> Any:
         (state,) = self.measure(rank_passes.Measured(operands.x.detach()))
         states = distributed.gather_states(state, self.ranks) if self.ranks else state[None]
-        with compat.recomputed_by_the_partitioner() if is_rebuilt(operands) else nullcontext():
+        is_rebuilt = dispatch.is_recomputed_by_a_compiler(operands.x)
+        with compat.recomputed_by_the_partitioner() if is_rebuilt else nullcontext():
             return self.normalize(rank_passes.Gathered(*operands, states))
 
 

@@ -26,13 +26,18 @@ def decoded(options: Sequence[Any], *operands: Any) -> tuple[Any, Any]:
 
 
 def in_a_graph(
-    norm: RowNorm | ChannelNorm, operands: Any, recompute: bool = False, generates_code: bool = True, stamp: str = ""
+    norm: RowNorm | ChannelNorm,
+    operands: Any,
+    recompute: bool = False,
+    recompute_sum: bool = False,
+    generates_code: bool = True,
+    stamp: str = "",
 ) -> Any:
     """The `stamp` is only there to be in the key of a compiler's cache."""
     if type(operands.x) in compat.PLAIN_TENSORS:  # the graph is being run, and not compiled
         return run(norm, operands)
     choice = dispatch.choice
-    before, choice.compiler = choice.compiler, dispatch.Compiler(generates_code, recompute)
+    before, choice.compiler = choice.compiler, dispatch.Compiler(generates_code, recompute, recompute_sum)
     try:
         return run(norm, operands)
     finally:

@@ -90,6 +90,35 @@ def test_recomputing_holds_one_activation_less(cpu, name):
     assert [held(call) for call in reversed(calls)] == [1, 2]
 
 
+class Block(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.conv, self.batch = kind, nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)
+        self.norm, self.gate, self.up, self.down = nn.LayerNorm(16), *(nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        if self.kind == "residual":
+            return (self.batch(self.conv(x)) + x).relu()
+        y = self.norm(x)
+        if self.kind == "gated":
+            return x + self.down(nn.functional.silu(self.gate(y)) * self.up(y))
+        return x + self.down(nn.functional.gelu(self.up(y)))
+
+
+@pytest.mark.parametrize(("kind", "blocks", "most"), [("residual", 10, 0.65), ("gelu", 4, 0.6), ("gated", 4, 0.65)])
+def test_recomputing_under_autocast_drops_casts_activations_and_products(cpu, kind, blocks, most):
+    plain, x, found = nn.Sequential(*(Block(kind) for _ in range(blocks))), randn(*SHAPE), []
+    for recompute in False, True:
+        model = fusednorm.convert(copy.deepcopy(plain), recompute=recompute)
+        call = torch.autocast("cpu", torch.bfloat16)(torch.compile(model, backend=PARTITIONING, fullgraph=True))
+        x = x.bfloat16() if kind == "residual" else x
+        results = observed(call, [x], model)
+        found.append((results, memory_of(lambda c=call, x=x: c(x).sum(), torch.Tensor.backward, x.device).held))
+    (want, before), (got, after) = found
+    assert_same(got, want, 1e-2)
+    assert after < most * before
+
+
 def test_inductor_runs_the_fused_kernels_and_recomputes(cpu):
     model, twin = fusednorm.convert(MODELS["batch"](), recompute=True), MODELS["batch"]()
     compiled = torch.compile(model, options={"layout_optimization": False})  # which would hold a copy of the input
