@@ -13,7 +13,8 @@ from fusednorm import compat
 from fusednorm.ops.rebuilding import Rebuilder, recording
 from fusednorm.recompute.contexts import context_on
 from fusednorm.recompute.norms import NormRecord
-from fusednorm.recompute.values import this_thread
+from fusednorm.recompute.tally import Tally, this_steps_tally
+from fusednorm.recompute.values import Unreleased, this_thread
 from fusednorm.recompute.verifying import compare_at_the_end
 from fusednorm.recompute.walk import Walk, new_nodes
 
@@ -21,6 +22,12 @@ from fusednorm.recompute.walk import Walk, new_nodes
 SMALLEST_SHARE = 1 / 64
 # A module's mark is True; or this, if only what follows from a norm's result may be dropped. Pickles hold it.
 NORMS_ONLY = "norms only"
+
+
+def _before_backward(unreleased: Unreleased, tally: Tally) -> None:
+    """What the model's own code still held at its last norm can only go now."""
+    unreleased.release_the_unreachable(is_late=True)
+    tally.close()
 
 
 def _after_norm(
@@ -35,16 +42,19 @@ def _after_norm(
 ) -> None:
     if not compat.RECOMPUTING.is_available():
         return
+    unreleased, tally = this_thread.unreleased, this_steps_tally()
+    node.before_backward = partial(_before_backward, unreleased, tally)
     if compat.saved_tensors_hooks(False) is not None:  # a checkpoint, or the like, means to free the memory itself
+        tally.saw_checkpoints = True
         return
     node.record = None if rebuilder.run is None else NormRecord(rebuilder, weight, bias, y)
     context = context_on(rebuilder.backend, y.device)
     compare_at_the_end(context.backward)
     walk = Walk(context, max(1, int(y.nbytes * SMALLEST_SHARE)), needs_a_norm, is_private)
     walk.visit(new_nodes(inputs))
-    # What the model's own code still holds at its last norm can only go when backward begins.
-    node.before_backward = partial(this_thread.unreleased.release_the_unreachable, is_late=True)
-    this_thread.unreleased.release_the_unreachable()
+    tally.dropped += walk.dropped
+    tally.saw_checkpoints |= walk.saw_checkpoints
+    unreleased.release_the_unreachable()
 
 
 def _warn_if_watched() -> None:

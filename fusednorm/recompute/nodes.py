@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import CheckpointFunction
 
 from fusednorm import compat
 from fusednorm.ops.channel_autograd import ChannelNormFunction
@@ -60,6 +61,7 @@ ADD, MUL, CLAMP = compat.node_class("Add"), compat.node_class("Mul"), compat.nod
 CAST, CLONE = compat.node_class("ToCopy"), compat.node_class("Clone")
 CHANNEL_NORM = compat.node_class_of(ChannelNormFunction)
 CAT, DROPOUT = compat.node_class("Cat"), compat.node_class("NativeDropout")
+REENTRANT_CHECKPOINT = compat.node_class_of(CheckpointFunction)
 # A norm that runs as torch's operator, or as it was written, leaves one of these.
 OTHER_NORMS = set(map(compat.node_class, (*_TORCH_NORMS.split(), "Rsqrt", "Sqrt")))
 RESHAPES = set(map(compat.node_class, ("Alias", "View", "UnsafeView", "ReshapeAlias")))

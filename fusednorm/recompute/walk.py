@@ -18,6 +18,8 @@ from fusednorm.recompute.norms import record_of
 from fusednorm.recompute.notes import VISITED, borrow, held_at, note_held, note_value, value_at
 from fusednorm.recompute.values import Borrowed, Reader, Value
 
+_NOTED = {*nodes.OTHER_NORMS, nodes.REENTRANT_CHECKPOINT}
+
 
 def new_nodes(tensors: Iterable[Tensor | None]) -> list[Any]:
     """Returns the listed nodes behind the tensors that no earlier walk has passed, oldest first."""
@@ -30,7 +32,7 @@ def new_nodes(tensors: Iterable[Tensor | None]) -> list[Any]:
         metadata[VISITED] = True
         for earlier, _ in edges:
             pending.append(earlier)
-        if type(node) in nodes.SLOTS or type(node) in NORM_NODES or type(node) in nodes.OTHER_NORMS:
+        if type(node) in nodes.SLOTS or type(node) in NORM_NODES or type(node) in _NOTED:
             found.append(node)
     return sorted(found, key=compat.age_of)
 
@@ -91,7 +93,7 @@ class Walk:
 
     def __init__(self, context: Context, fewest_bytes: int, needs_a_norm: bool, is_private: bool) -> None:
         self.context, self.fewest_bytes, self.needs_a_norm = context, fewest_bytes, needs_a_norm
-        self.is_private = is_private
+        self.is_private, self.dropped, self.saw_checkpoints = is_private, 0, False
 
     def visit(self, found: list[Any]) -> None:
         # The graph does not say which module made a node. A norm that was left alone may be in a block that was too.
@@ -103,6 +105,8 @@ class Walk:
                 norms.append(node)
             elif type(node) is nodes.CLAMP:  # it comes last, since it can share what its readers have dropped
                 clamps.append(node)
+            elif type(node) is nodes.REENTRANT_CHECKPOINT:
+                self.saw_checkpoints = True
             else:
                 for name in nodes.SLOTS.get(type(node), ()):
                     if (tensor := compat.saved_tensor(node, name)) is not None:
@@ -173,6 +177,7 @@ class Walk:
         if lineage is None and kind is nodes.CAT and not self.needs_a_norm and compat.version_of(tensor) == 0:
             note_value(node, place, value := Value(tensor, self.context, self.is_private))
             share_pieces(node, value)
+            self.dropped += len(value.parts)
             return value
         if lineage is None or (self.needs_a_norm and not lineage.has_norm):
             return None
@@ -182,4 +187,5 @@ class Walk:
         value.depth, value.has_norm = lineage.depth, lineage.has_norm
         twin = _equal_cast(node, value) if kind is nodes.CAST else None
         value.rebuild_by(twin or lineage.recipe)
+        self.dropped += 1
         return value
