@@ -6,6 +6,7 @@ Its forward is an adapter that the user registered, or else the original's, trac
 import copyreg
 import sys
 from functools import cache
+from types import MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,7 +15,7 @@ from torch import nn
 from torch.fx import Proxy
 from torch.nn.modules import batchnorm
 
-from fusednorm import compat, modules
+from fusednorm import compat, liger, modules
 from fusednorm.adapter_check import Adapter, AdapterCheck
 from fusednorm.graph.forward import TracedForward
 from fusednorm.norms import ask_for_fusion
@@ -49,8 +50,13 @@ def register_adapter(module_type: type[nn.Module], forward: Adapter) -> None:
     _registered[id(module_type)] = module_type, forward
 
 
+def _adapter_of(kind: Any) -> Adapter | None:
+    _, adapter = _registered.get(id(kind), (None, None))
+    return adapter or (liger.rms_norm if liger.is_its_forward(kind.forward) else None)
+
+
 def has_adapter(kind: type) -> bool:
-    return id(kind) in _registered
+    return _adapter_of(kind) is not None
 
 
 class Adapted:
@@ -83,7 +89,7 @@ class Adapted:
 
 def adapted_class(original: Any) -> Any:
     """Pickles refer to this function by name."""
-    _, adapter = _registered.get(id(original), (None, None))
+    adapter = _adapter_of(original)
     # A class that cannot be imported may be one of many that a program makes and drops.
     is_lasting = getattr(sys.modules.get(original.__module__), original.__qualname__, None) is original
     subclasses, key = _lasting_subclasses if is_lasting else _passing_subclasses, (id(original), id(adapter))
@@ -178,12 +184,64 @@ def _metaclass_over(metaclass: type) -> Any:
     return passing
 
 
+class _NoticingLiger:
+    """An ordinary attribute, but setting it readies the module for Liger's patch, which cannot be seen itself."""
+
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        if module is None or liger.ATTRIBUTE not in module.__dict__:
+            raise AttributeError(liger.ATTRIBUTE)
+        return module.__dict__[liger.ATTRIBUTE]
+
+    def __set__(self, module: Any, value: Any) -> None:
+        vars(module)[liger.ATTRIBUTE] = value
+        if liger.norm_class() is not None and "_original_class" in vars(type(module)):
+            module.__class__ = patchable_class(module._original_class)
+
+
+def _before_ligers(adapted: Any, for_ligers: Adapter) -> property:
+    """Returns a class's `forward` that goes before the one that Liger binds to a module, and before no other."""
+    own = adapted.forward
+
+    def find(module: Any) -> Any:
+        if "forward" not in module.__dict__:
+            return MethodType(own, module)
+        return MethodType(for_ligers, module) if liger.has_patched(module) else module.__dict__["forward"]
+
+    def replace(module: Any, forward: Any) -> None:
+        module.__class__ = adapted
+        module.forward = forward
+
+    return property(find, replace, lambda module: vars(module).pop("forward"))
+
+
+class Patchable:
+    """Marks the class of a converted module that Liger has patched."""
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _new_patchable, (self._original_class,), self.__getstate__()
+
+
+def _new_patchable(original: type[nn.Module]) -> nn.Module:
+    return object.__new__(patchable_class(original))
+
+
+def patchable_class(original: Any) -> Any:
+    adapted, ligers = adapted_class(original), adapted_class(liger.norm_class())
+    if "_patchable" not in vars(adapted):
+        members = {"__module__": original.__module__, "__doc__": original.__doc__, "_original_class": original}
+        members |= {"_converted_forward": ligers._converted_forward}
+        members |= {"forward": _before_ligers(adapted, ligers.forward)}
+        adapted._patchable = type.__new__(type(adapted), original.__name__, (Patchable, adapted), members)
+    return adapted._patchable
+
+
 def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Module]:
     forward = ConvertedForward(original, adapter)
     # The name and the signature stay, for wrap policies and for callers that look at either.
     members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
     members |= {"_original_class": original, "_has_own_formula": adapter is not None}
     members |= {"_converted_forward": forward, "forward": compat.scripted_as(forward, original.forward)}
+    members |= {} if hasattr(original, liger.ATTRIBUTE) else {liger.ATTRIBUTE: _NoticingLiger()}
     # `super().forward` then reaches fusednorm's SyncBatchNorm, which unlike torch's can be traced.
     is_torchs_sync = issubclass(original, batchnorm.SyncBatchNorm) and not issubclass(original, modules.Fused)
     between = (modules.SyncBatchNorm,) if is_torchs_sync and original is not batchnorm.SyncBatchNorm else ()

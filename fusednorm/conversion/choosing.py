@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from fusednorm import adapters, compat, modules
+from fusednorm import adapters, compat, liger, modules
 from fusednorm.conversion.probe import NOT_A_NORM, Finding, probe
 from fusednorm.conversion.screening import is_named_a_norm
 from fusednorm.fusions import AddNorm, NormActivation
@@ -18,6 +18,7 @@ _FUSED: dict[type, type[nn.Module]] = {
     for kind in vars(modules).values()
     if isinstance(kind, type) and "_original_class" in vars(kind)
 }
+_LIGERS = "rms_norm(x) * (offset + weight), as Liger's"
 
 
 class Verdict(NamedTuple):
@@ -45,7 +46,7 @@ def held_forwards(module: nn.Module) -> list[str]:
 
 
 def can_change_class(module: nn.Module) -> bool:
-    return "forward" not in vars(module) or bool(held_forwards(module))
+    return "forward" not in vars(module) or bool(held_forwards(module)) or liger.has_patched(module)
 
 
 def _torch_formula(module: nn.Module) -> Finding:
@@ -68,10 +69,19 @@ def _judge(name: str, module: nn.Module) -> Verdict:
     if isinstance(module, torch.jit.ScriptModule):
         is_a_norm = "Norm" in module.original_name
         return skipped("scripted; convert cannot change it") if is_a_norm else Verdict(name, module, NOT_A_NORM)
+    if (
+        liger.has_patched(module)
+        and not isinstance(module, modules.Fused)
+        and not compat.has_a_class_of_its_own(module)
+    ):
+        is_fused, finding = isinstance(module, adapters.Patchable), Finding(_LIGERS)
+        patchable = None if is_fused else adapters.patchable_class(compat.original_class(kind))
+        return Verdict(name, module, finding, is_fused, patchable)
     new_class = None
     runs_kernels = isinstance(module, modules.Fused) and any(kind.forward is fused.forward for fused in _FUSED.values())
     if adapters.has_adapter(kind) or (isinstance(module, adapters.Adapted) and module._has_own_formula):
-        finding = Finding("its registered adapter")
+        is_ligers = liger.is_its_forward(compat.original_class(kind).forward)
+        finding = Finding(_LIGERS if is_ligers else "its registered adapter")
     elif runs_kernels and module._is_patched():  # type: ignore[operator]
         return skipped("its forward or its function was replaced in torch")
     elif runs_kernels or (kind in _FUSED and not isinstance(kind, Passing) and modules.is_stock(kind.forward)):

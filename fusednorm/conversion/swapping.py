@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fusednorm import adapters, compat, modules
+from fusednorm import adapters, compat, liger, modules
 from fusednorm.conversion.choosing import can_change_class, held_forwards, named_modules, verdicts
 from fusednorm.recompute.dropping import NORMS_ONLY, after_forward
 
@@ -17,7 +17,7 @@ Exclusion = str | type | nn.Module
 
 
 def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    held = held_forwards(module)
+    held = [] if liger.has_patched(module) else held_forwards(module)
     modules.change_class(module, kind)
     vars(module).update({name: MethodType(kind.forward, module) for name in held})
 
