@@ -34,6 +34,7 @@ assert_on_the_device = private("torch._assert_async")
 saved_tensors_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 # Whether the backward that is running retains its graph. It is true outside backward.
 keeps_graph = private("torch._C._autograd._get_current_graph_task_keep_graph")
+current_stream = private("torch._C._accelerator_getStream", torch.accelerator.current_stream)  # which is slower
 storage_use_count = private("torch._C._storage_Use_Count")
 _graph_task_id = private("torch._C._current_graph_task_id")
 address_of, version_of = attrgetter("_cdata"), attrgetter("_version")

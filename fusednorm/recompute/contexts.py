@@ -44,7 +44,7 @@ def context_on(backend: str, device: torch.device) -> Context:
     """Returns the context that an operator on this device would run in now."""
     if device.type == "cpu":
         return Context(backend, device, _cpu_settings())
-    stream = torch.accelerator.current_stream(device.index)
+    stream = compat.current_stream(device.index)
     return Context(backend, device, None, stream, torch.cuda.is_current_stream_capturing(), compat.running_backward())
 
 
@@ -52,7 +52,7 @@ def is_current(context: Context) -> bool:
     """On a GPU, that takes both its device and its stream."""
     if context.stream is None:
         return context.settings == _cpu_settings()
-    return context.stream == torch.accelerator.current_stream()
+    return context.stream == compat.current_stream(torch.accelerator.current_device_index())
 
 
 @contextmanager

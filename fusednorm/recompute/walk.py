@@ -57,6 +57,11 @@ def _has_only_views_behind(view: Tensor, base: Tensor) -> bool:
     return node is base.grad_fn
 
 
+def _is_a_cast_weight(node: Any) -> bool:
+    """Under autocast these are a quarter of all that is saved, and nothing can be made of them."""
+    return type(node) is nodes.CAST and hasattr(node.next_functions[0][0], "variable")
+
+
 def _holds_exactly(dtype: torch.dtype, number: float) -> bool:
     is_small_integer = number % 1 == 0 and abs(number) <= 256
     return is_small_integer or torch.tensor(number, dtype=dtype, device="cpu").item() == number
@@ -152,12 +157,10 @@ class Walk:
 
     def _drop(self, saver: Any, slot: Any, tensor: Tensor) -> Reader | None:
         """Returns what the slot holds instead, or None if it keeps its tensor."""
-        if tensor.grad_fn is None or not compat.is_ordinary(tensor):
-            return None
         base = compat.base_of(tensor)
-        if base is not tensor and not (compat.is_plain_view(tensor, base) and _has_only_views_behind(tensor, base)):
+        if (node := base.grad_fn) is None or _is_a_cast_weight(node) or not compat.is_ordinary(tensor):
             return None
-        if (node := base.grad_fn) is None:
+        if base is not tensor and not (compat.is_plain_view(tensor, base) and _has_only_views_behind(tensor, base)):
             return None
         is_a_backup = nodes.is_a_backup(base, saver)
         if (value := value_at(node, base.output_nr)) is not None:
