@@ -355,6 +355,12 @@ def test_a_recomputing_model_pickled_by_release_0_2_still_recomputes(cpu):
     assert b"fusednorm" not in pickle.dumps(fusednorm.revert(model))
 
 
+def test_so_does_one_of_release_0_3(cpu):
+    model, x, want = torch.load(Path(__file__).parents[1] / "stored" / "model_0_3_recomputing.pt", weights_only=False)
+    with on_kernels("channels_rebuild"):
+        assert_near(torch.autograd.grad(model(x).sin().sum(), model[3].weight)[0], want, 1e-4)
+
+
 def test_swa_update_bn(cpu):
     plain, fused = small_model(), fusednorm.convert(small_model())
     for model in plain, fused:

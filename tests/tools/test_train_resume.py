@@ -173,7 +173,10 @@ def test_a_run_interrupted_under_release_0_1_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     ("folder", "one_liners"),
-    [("run_with_one_liners", ["convert", "backend", "recompute"]), ("run_0_2", ["convert", "recompute"])],
+    [
+        ("run_with_one_liners", ["convert", "backend", "recompute"]),
+        *((f"run_0_{n}", ["convert", "recompute"]) for n in (2, 3)),
+    ],
 )
 def test_a_finished_run_of_an_earlier_release_opens_whole(tmp_path, folder, one_liners):
     stored = Path(__file__).parents[1] / "stored" / folder
