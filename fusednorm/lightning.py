@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from torch import nn
 
@@ -64,6 +65,10 @@ class ConvertNorms(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_due = True
+        # Lightning puts its finders first, and they try the model with every other callback switched off.
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if any(isinstance(callback, BatchSizeFinder | LearningRateFinder) for callback in callbacks):
+            trainer.callbacks = sorted(callbacks, key=lambda callback: callback is not self)  # type: ignore[attr-defined]
         strategy: Any = trainer.strategy
         # Lightning has no public way to change a plugin once the Trainer exists.
         if type(getattr(strategy, "_layer_sync", None)) is TorchSyncBatchNorm:

@@ -4,9 +4,13 @@ import pytest
 import torch
 from torch import nn
 
+import fusednorm
+import helpers
 from helpers import assert_near, on_kernels, primitive_calls
 
 pytest.importorskip("lightning")
+from lightning.pytorch.tuner import Tuner
+
 from fusednorm.lightning import ConvertNorms
 from lit import Late, batches, trainer
 
@@ -49,3 +53,27 @@ def test_recompute(cpu):
         trainer(ConvertNorms(recompute=True)).fit(module, batches())
     assert calls.count("channels_rebuild") == len(batches())
     torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+class Tuned(Late):
+    batch_size, lr = 2, 0.1
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(helpers.randn(64, 5), self.batch_size)
+
+    val_dataloader = train_dataloader
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda tuner, module: tuner.scale_batch_size(module, max_trials=2),
+        lambda tuner, module: tuner.scale_batch_size(module, max_trials=2, method="validate"),
+        lambda tuner, module: tuner.lr_find(module, num_training=5),
+    ],
+)
+def test_the_finders_try_the_converted_model(cpu, search, tmp_path):
+    module, kinds = Tuned().built(), set()
+    module.net[1].register_forward_pre_hook(lambda norm, _: kinds.add(id(type(norm))))
+    search(Tuner(trainer(ConvertNorms(recompute=True), default_root_dir=tmp_path)), module)
+    assert kinds == {id(fusednorm.BatchNorm1d)}
