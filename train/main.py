@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import torch
 from hydra.core.hydra_config import HydraConfig
+from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -97,11 +98,28 @@ def _spawn(settings: Settings, folder: Path, run_id: str | None, resumed: Checkp
     return json.loads((folder / "results.json").read_text())["verdict"]["passed"]
 
 
-def launch(settings: Settings, record: resume.Run, folder: Path) -> bool:
-    experiment = Experiment(settings)
-    has_launcher = "LOCAL_RANK" in os.environ or "SLURM_NTASKS" in os.environ
-    if settings.trainer.num_nodes > 1 and not has_launcher:
+def _has_a_launcher(settings: Settings) -> bool:
+    """Raises if it started another number of processes than the settings need."""
+    ranks = settings.trainer.devices * settings.trainer.num_nodes
+    if "LOCAL_RANK" in os.environ:
+        started, advice = int(os.environ.get("WORLD_SIZE", ranks)), "torchrun's --nproc-per-node and --nnodes"
+    elif SLURMEnvironment.detect() and ranks > 1:
+        started, advice = int(os.environ["SLURM_NTASKS"]), "SLURM's --ntasks-per-node and --nodes, and use srun"
+    elif settings.trainer.num_nodes > 1:
         raise UsageError("trainer.num_nodes above 1 needs a launcher on each node, such as torchrun or srun")
+    else:
+        return False
+    if started != ranks:
+        raise UsageError(
+            f"trainer.devices and trainer.num_nodes come to {ranks} processes, but the launcher started {started}; "
+            f"make them match {advice}"
+        )
+    return True
+
+
+def launch(settings: Settings, record: resume.Run, folder: Path) -> bool:
+    has_launcher = _has_a_launcher(settings)
+    experiment = Experiment(settings)
     resumed = resume.own_checkpoints(experiment, record)
     is_first = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0) == 0
     with stopping.saying_how_to_resume(folder, resume.to_repeat(settings.model), speaks=is_first):

@@ -273,3 +273,17 @@ def test_installed_from_a_wheel_it_runs_from_any_folder(tmp_path):
 
 def test_the_commands_can_be_imported_from_the_clones_root():
     assert run_python("-c", "import fusednorm.train.settings as s; print(s.RATE)", cwd=ROOT).stdout == "0.005\n"
+
+
+@pytest.mark.parametrize(
+    ("environment", "devices", "advice"),
+    [
+        ({"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"}, 2, "--ntasks-per-node"),
+        ({"SLURM_NTASKS": "4", "SLURM_JOB_NAME": "job"}, 2, "--ntasks-per-node"),
+        ({"LOCAL_RANK": "0", "WORLD_SIZE": "2"}, 1, "--nproc-per-node"),
+    ],
+)
+def test_a_launcher_with_another_number_of_processes_is_refused(tmp_path, monkeypatch, environment, devices, advice):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert advice in call("train", *SHORT, f"trainer.devices={devices}", f"hydra.run.dir={tmp_path}")
