@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from .experiment import Experiment
 from .records import write_exactly
 from .settings import Settings, UsageError, briefly, literal, typed
 
-SETTINGS_FILE = "settings.json"
+SETTINGS_FILE, RESULTS = "settings.json", ("results.json", "results.md", "report.png")
 # Files may move. Their digests tell whether they are still the same.
 PATHS = ("data.path", "init_from")
 SHIPPED = [f"fusednorm.train.libraries.from_{library}" for library in ("timm", "torchvision", "huggingface")]
@@ -169,18 +170,31 @@ def own_checkpoints(experiment: Experiment, run: Run) -> Checkpoints:
     return found
 
 
+def _put_aside(settings: Settings, folder: Path) -> None:
+    """Moves the run that the folder holds into one of its own, from which it can be resumed."""
+    sides = {checkpoint.parents[1] for checkpoint in folder.glob("*/seed*/last.ckpt")}
+    if not sides or (settings.resume and Path(settings.resume).expanduser().samefile(folder)):
+        return
+    source = settings.init_from
+    if source and any(Path(source).expanduser().resolve().is_relative_to(side.resolve()) for side in sides):
+        raise UsageError(f"this run would take the place of init_from={source}; choose another hydra.run.dir")
+    aside = next(path for number in count(1) if not (path := folder / f"earlier{number}").exists())
+    aside.mkdir()
+    for path in *sides, *(folder / name for name in (SETTINGS_FILE, *RESULTS)):
+        if path.exists():
+            path.rename(aside / path.name)
+    print(f"{folder} held another run, which is now in {aside}")
+
+
 def start_folder(experiment: Experiment, run: Run, resumed: Checkpoints, folder: Path) -> None:
+    _put_aside(experiment.settings, folder)
     for (norm, seed), checkpoint in resumed.items():
         copy = folder / _checkpoint_name(norm, seed)
         if not (copy.exists() and copy.samefile(checkpoint)):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(checkpoint, draft := copy.with_suffix(".tmp"))
             draft.replace(copy)
-    for name in (
-        "results.json",
-        "results.md",
-        "report.png",
-    ):  # or they would stand beside settings that did not make them
+    for name in RESULTS:  # or they would stand beside settings that did not make them
         (folder / name).unlink(missing_ok=True)
     record = asdict(replace(run, digests=experiment.digests()))
     write_exactly(folder / SETTINGS_FILE, _with_pairs(asdict(experiment.settings) | {"run": record}))

@@ -103,6 +103,7 @@ def test_a_reused_folder_lends_no_checkpoint_to_the_new_run(workspace):
     with pytest.MonkeyPatch.context() as patch:
         interrupt_at(patch, 0, lambda: signal.raise_signal(signal.SIGTERM))
         assert call("train", *SHORT, *ON_TEXT, "optimizer.lr=0.0001", "hydra.run.dir=run") == 143
+    shutil.copytree("run/earlier1/fused", "run/fused", dirs_exist_ok=True)  # release 0.3 left it there
     assert CHECKPOINT.exists() and not Path("run/results.json").exists()
     assert resume() == 0
     train(workspace / "unbroken", *ON_TEXT, "optimizer.lr=0.0001")
@@ -226,3 +227,16 @@ def test_an_infinite_limit_that_release_0_1_stored_as_null(workspace):
     store(verdict={"tolerance": None, "spreads": 2.0, "floor": 0.01, "allow_better": False})
     assert resume() == 0
     assert json.loads(Path("resumed/settings.json").read_text())["verdict"]["tolerance"] == math.inf
+
+
+def test_a_second_run_in_a_folder_puts_the_first_aside(tmp_path):
+    first = train(folder := tmp_path / "run", "norm=fused")
+    stored = (folder / "fused/seed0/last.ckpt").read_bytes()
+    for _ in range(2):
+        train(folder, "norm=fused", "trainer.max_steps=2")
+    assert (folder / "earlier1/fused/seed0/last.ckpt").read_bytes() == stored and (folder / "earlier2").is_dir()
+    assert (
+        run("train", tmp_path / "again", f"resume={folder}/earlier1")["fused"]["val_loss"] == first["fused"]["val_loss"]
+    )
+    own = f"init_from={folder}/fused/seed0/last.ckpt"
+    assert "another hydra.run.dir" in call("train", *SHORT, own, f"hydra.run.dir={folder}")
