@@ -23,10 +23,11 @@ from . import measure, plot, records, report, resume, stopping
 from .command import run_command
 from .experiment import Experiment
 from .fit import History, fit
+from .gradients import gradient_gap
 from .help import keys
 from .resume import Checkpoints
 from .settings import CONTROL, Settings, UsageError, typed
-from .verdict import judge
+from .verdict import FAILED, judge
 
 
 def _quiet_lightning() -> None:
@@ -37,7 +38,7 @@ def _quiet_lightning() -> None:
 
 
 def run(experiment: Experiment, folder: Path, run_id: str | None, resumed: Checkpoints) -> bool:
-    """Run the whole comparison in this process, as one rank of however many. Returns the verdict."""
+    """Run the whole comparison in this process, as one rank of however many. Returns whether no check failed."""
     _quiet_lightning()
     settings = experiment.settings
     histories: dict[str, list[History]] = defaultdict(list)
@@ -49,8 +50,8 @@ def run(experiment: Experiment, folder: Path, run_id: str | None, resumed: Check
         gc.collect()  # what one fit holds must not count towards the next one's peak memory
     control = histories.pop(CONTROL, [None])[0]
     measured = measure.time_steps(experiment, device, rank)
-    error = measure.gradient_error(experiment, device, rank) if len(histories) == 2 else None
-    verdict = judge(histories, control, error, settings.verdict)
+    gradients = gradient_gap(experiment, device) if len(histories) == 2 else None
+    verdict = judge(histories, control, gradients, settings.verdict)
     if rank == 0:
         results = report.summarize(experiment, histories, control, measured, verdict)
         records.write_json(folder / "results.json", results)
@@ -59,7 +60,7 @@ def run(experiment: Experiment, folder: Path, run_id: str | None, resumed: Check
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
-    return verdict["passed"]
+    return verdict["outcome"] != FAILED
 
 
 def _run_rank(
@@ -95,7 +96,7 @@ def _spawn(settings: Settings, folder: Path, run_id: str | None, resumed: Checkp
     finally:
         for process in ranks.processes:
             process.kill()
-    return json.loads((folder / "results.json").read_text())["verdict"]["passed"]
+    return json.loads((folder / "results.json").read_text())["verdict"]["outcome"] != FAILED
 
 
 def _has_a_launcher(settings: Settings) -> bool:

@@ -1,4 +1,4 @@
-"""Step time, memory, and a check of the gradients."""
+"""Step time and memory."""
 
 from collections.abc import Callable
 from itertools import count
@@ -72,24 +72,3 @@ def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[
 
     times = in_turns({norm: sampler(stepper) for norm, stepper in steppers.items()}, warmup + steps, phase=phase)
     return {norm: Cost(times[norm][warmup:], steppers[norm].memory) for norm in steppers}
-
-
-def gradient_error(experiment: Experiment, device: torch.device, rank: int) -> float:
-    """The relative distance between the two norms' gradients, or buffers, in float64 so that rounding plays no part.
-
-    An adaptive optimizer can hide a wrong gradient from the loss curves.
-    """
-    seed = experiment.settings.seeds[0]
-    items = 1 if experiment.data.is_text else 8
-    x, target = experiment.placed([part[:items] for part in experiment.batches(seed)[0]], device, torch.float64)
-    gradients, buffers = [], []
-    for norm in with_progress(["fused", "torch"], "checking gradients in float64", rank == 0):
-        model = experiment.model(norm, seed, autocast=False).to(device, torch.float64)
-        if experiment.uses("backend", norm):
-            experiment.compile(model, norm)
-        loss_of(experiment.logits(model, norm, x), target).backward()
-        parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in model.parameters()]
-        gradients.append(torch.cat([part.flatten() for part in parts]))
-        statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
-        buffers.append(torch.cat([x.new_ones(1, dtype=torch.float64), *(buffer.flatten() for buffer in statistics)]))
-    return torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in (gradients, buffers)]).max().item()

@@ -143,10 +143,7 @@ def _cost_cells(results: dict[str, Any], side: str) -> dict[str, str]:
     step = "{:.1f} ({:.1f} to {:.1f})".format(own["step_ms"], *own["step_ms_quartiles"])
     cells = {"step, ms (quartiles)": step, results["throughput_unit"]: f"{own['throughput']:,.0f}"}
     if "speedup" in own:
-        ratio = Ratio(**own["speedup"])
-        if not ratio.is_clear:  # figures would suggest a difference
-            cells = dict.fromkeys(cells, "unclear")
-        cells["speed-up (95% interval)"] = str(ratio)
+        cells["speed-up (95% interval)"] = str(Ratio(**own["speedup"]))
     for label, key in (
         ("peak of a step, MiB", "step_peak_bytes"),
         ("held after forward, MiB", "saved_for_backward_bytes"),

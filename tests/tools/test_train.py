@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from commands import SHORT, call, log, needs_extra, run, train, weights
+from fusednorm.kernels.description import Launch
 from helpers import on_kernels, run_python
 
 pytestmark = needs_extra
@@ -26,7 +27,7 @@ def test_a_run_trains_both_norms_alike_and_reports(cpu, tmp_path, capsys, experi
     for text in output, (tmp_path / "results.md").read_text(encoding="utf-8"):
         assert (
             "recompute=True" in text
-            and "unclear" in text
+            and "unclear" not in text
             and "no clear difference (too few rounds)" in text
             and "validation loss" in text
         )
@@ -72,18 +73,14 @@ def test_compile(cpu, tmp_path):
 def test_a_wrong_gradient_fails_the_verdict(tmp_path, monkeypatch, fresh_plans):
     from fusednorm.kernels import cpu
 
-    def with_dx_negated(*plan, right=cpu.channels_backward):
-        def launch(view, x, residual, weight, bias, stats, dy, dx, *others, run=right(*plan)):  # noqa: B008
-            run(view, x, residual, weight, bias, stats, dy, dx, *others)
-            dx.neg_()
-
-        return launch
+    def with_dx_negated(norm, view, given, wanted, right=cpu.channels_backward):
+        return [*right(norm, view, given, wanted), Launch(torch.Tensor.neg_, [wanted.dx])]
 
     monkeypatch.setattr(cpu, "channels_backward", with_dx_negated)
     results = train(
         tmp_path, "seeds=[0,1,2]", "trainer.max_steps=50", "trainer.eval_every=50", "batch_size=32", status=1
     )
-    assert {check["name"] for check in results["verdict"]["checks"] if not check["passed"]} == {
+    assert {check["name"] for check in results["verdict"]["checks"] if check["outcome"] == "failed"} == {
         "gradients",
         "convergence",
     }
@@ -102,7 +99,9 @@ def test_a_non_finite_loss_stops_early_and_fails(tmp_path):
         ([1.06], [1.0], 1.03, False, "inconclusive"),
         ([1.0], [1.0], 1.2, False, "inconclusive"),
         ([2.0], [1.0], 1.2, False, "failed"),
-        ([2.0], [1.0], math.nan, False, "inconclusive"),
+        ([2.0], [1.0], math.nan, False, "failed"),
+        ([2.0], [1.0], 50.0, False, "failed"),
+        ([1.0], [1.0], math.nan, False, "inconclusive"),
         ([1.1, 1.2, 1.3], [0.9, 1.1, 1.3], 0.95, False, "passed"),
         ([1.03, 1.03, 1.03], [0.99, 1.0, 1.01], 0.99, False, "failed"),
         ([0.5], [1.0], 1.0, False, "failed"),
@@ -116,13 +115,13 @@ def test_the_gap_is_judged_against_the_control_and_torchs_spread(fused, baseline
 
     fused, baseline, (control,) = ([History([1.0], [(1, x, 0)]) for x in xs] for xs in (fused, baseline, [control]))
     verdict = judge({"fused": fused, "torch": baseline}, control, None, Verdict(0.05, 2, 0.01, allow_better))
-    assert (verdict["outcome"], verdict["passed"]) == (outcome, outcome != "failed")
+    assert (verdict["outcome"], verdict["passed"]) == (outcome, outcome == "passed")
 
 
 WRONG_NORMS = {
     "eps": (lambda norm: norm._replace(eps=0.1), "gradients"),
     "momentum": (lambda norm: norm._replace(momentum=0.01), "gradients"),
-    "activation": (lambda norm: norm._replace(activation=type(norm.activation)("leaky_relu", 0.5)), "gradients"),
+    "activation": (lambda norm: norm._replace(activation="leaky_relu", negative_slope=0.5), "gradients"),
     "statistics that stand still in float32": (lambda norm: norm._replace(momentum=0.0), "convergence"),
 }
 
@@ -133,13 +132,15 @@ def test_a_wrong_norm_fails_with_one_seed(tmp_path, monkeypatch, fresh_plans, fa
 
     (spoil, failing), right = WRONG_NORMS[fault], cpu.channels_forward
 
-    def wrong(norm, given, results):
-        return right(norm if "float32" in fault and given.x.dtype == torch.float64 else spoil(norm), given, results)
+    def wrong(norm, view, given, results):
+        return right(
+            norm if "float32" in fault and given.x.dtype == torch.float64 else spoil(norm), view, given, results
+        )
 
     monkeypatch.setattr(cpu, "channels_forward", wrong)
     steps = ["trainer.max_steps=40", "trainer.eval_every=40", "batch_size=32"]
     results = train(tmp_path, *steps, "one_liners=[convert]", status=1)
-    assert failing in {check["name"] for check in results["verdict"]["checks"] if not check["passed"]}
+    assert failing in {check["name"] for check in results["verdict"]["checks"] if check["outcome"] == "failed"}
 
 
 def test_a_built_in_model_has_hand_placed_fusions_on_request(cpu, tmp_path, capsys):

@@ -148,3 +148,38 @@ def test_text_through_a_tokenizer(tmp_path):
 )
 def test_a_mistake_gets_a_short_message(tmp_path, overrides, message):
     assert message in call("train", f"hydra.run.dir={tmp_path}", *overrides)
+
+
+NARROW = """
+import torch
+from torch import nn
+
+class Norm(nn.Module):
+    def forward(self, x):
+        wide = x.float()
+        return (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
+
+class Net(nn.Module):
+    def __init__(self, has_float64):
+        super().__init__()
+        self.has_float64 = has_float64
+        blocks = [layer for _ in range(12) for layer in (Norm(), nn.Linear(64, 64))]
+        self.layers = nn.Sequential(nn.Flatten(), *blocks, nn.Linear(64, 10))
+
+    def forward(self, x):
+        if x.dtype is torch.float64 and not self.has_float64:
+            raise RuntimeError("not implemented for 'Double'")
+        for index, layer in enumerate(self.layers):
+            x = layer(x) if index % 2 or not index else (8 * layer(x)).sin()
+        return x
+"""
+
+
+@pytest.mark.parametrize(("has_float64", "precision"), [(True, "float64"), (False, "float32")])
+def test_a_model_that_computes_in_float32_is_not_blamed(tmp_path, monkeypatch, has_float64, precision):
+    (tmp_path / f"narrow_{precision}.py").write_text(NARROW)
+    monkeypatch.chdir(tmp_path)
+    model = "model=custom", f"model._target_=narrow_{precision}.Net", f"+model.has_float64={has_float64}"
+    brief = "trainer.max_steps=1", "timing.steps=1", "batch_size=8", "trainer.accelerator=cpu", "verdict.tolerance=9"
+    _, check, _ = run("train", tmp_path / "run", *model, *brief)["verdict"]["checks"]
+    assert check["passed"] and check["error"] > 1e-6 and check["detail"].startswith(precision)
