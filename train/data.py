@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from .cifar import CifarBatches, cifar_folder
-from .folders import ClassFolders, splits_of
+from .folders import ClassFolders, check_depths, splits_of
 from .settings import UsageError, at_least, briefly, finite
 
 Batch = Sequence[Tensor]
@@ -151,8 +151,9 @@ class ImageFolder:
         if len(train) < FEWEST_IMAGES:
             raise UsageError(f"{train.root} is too small: {len(train)} images, and at least {FEWEST_IMAGES} are needed")
         if held_out is None:
+            check_depths(train)
             return _hold_out(train, len(train.classes), train.digest)
-        validation = ClassFolders(held_out, self.size, train.classes)
+        check_depths(train, validation := ClassFolders(held_out, self.size, train.classes))
         return Data(train, validation, len(train.classes), digest=train.digest + validation.digest)
 
 

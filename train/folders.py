@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fusednorm.progress import with_progress
 
-from .images import is_image, pixels_of
+from .images import brightest, is_image, pixels_of
 from .settings import UsageError
 
+MOST_OF_12_BITS = 4095
 TRAINING = ("train", "training")
 HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")  # the first that has classes is used
 # Operating systems and file servers keep previews and deleted files under these names.
@@ -103,6 +104,17 @@ def splits_of(root: Path) -> tuple[Path, Path | None]:
     return root, None
 
 
+def check_depths(*splits: "ClassFolders") -> None:
+    """One image may be dark. If all of a kind are, they have fewer bits than their files, and nothing says how many."""
+    by_kind = {kind: (value, path) for kind, value, path in sorted(i for split in splits for i in split.deep_images)}
+    for value, path in by_kind.values():
+        if value <= MOST_OF_12_BITS:
+            raise UsageError(
+                f"{path} and the images like it would be nearly black: their values reach only {value}, and white is "
+                "65535. Save them with 8 bits, or scale them to 16"
+            )
+
+
 class ClassFolders:
     """A folder of images for each class. Given the training split's `classes`, it may lack some of them."""
 
@@ -128,6 +140,7 @@ class ClassFolders:
             endings = ", ".join(sorted({path.suffix or "no ending" for path in others}))
             what = f"{len(others)} files that are no image in a class folder ({endings})"
             print(f"left out {what}, such as {min(others)}", file=sys.stderr)
+        self.deep_images: list[tuple[str, int, Path]] = []  # each one's kind, and its largest value
         self.digest = self._decode_all()
 
     def _decode_all(self) -> str:
@@ -139,6 +152,8 @@ class ClassFolders:
                 with Image.open(path) as image:
                     image.draft(None, (1, 1))  # only decoding shows that a file was cut short, and this is the quickest
                     pixels_of(image, 1)
+                    if value := brightest(image):
+                        self.deep_images.append((f"{image.format} {image.mode}", value, path))
             except Exception as error:  # each of Pillow's formats has errors of its own
                 raise UsageError(f"cannot read the image {path}: {error}") from None
         return digest.hexdigest()

@@ -278,3 +278,18 @@ def test_a_run_reads_and_writes_paths_that_hydra_would_refuse(tmp_path):
     checkpoint = first / "fused" / "seed0" / "last.ckpt"
     results = run("train", tmp_path / "second", *SHORT, *data, f"init_from={checkpoint}")
     assert results["settings"]["init_from"] == str(checkpoint)
+
+
+@pytest.mark.parametrize(("name", "dtype", "most"), [("scan.tiff", np.int32, 255), ("scan.png", np.uint16, 4095)])
+def test_deep_images_that_would_all_be_nearly_black_are_refused_by_name(tmp_path, name, dtype, most):
+    from PIL import Image
+
+    from fusednorm.train.data import ImageFolder
+    from fusednorm.train.settings import UsageError
+
+    write_images(tmp_path)
+    Image.fromarray((LEVELS * most).astype(dtype)).save(tmp_path / "cat" / name)
+    with pytest.raises(UsageError, match=rf"{name} .* nearly black"):
+        ImageFolder(str(tmp_path), 8).load()
+    Image.fromarray((LEVELS * 65535).astype(dtype)).save(tmp_path / "dog" / name)
+    assert ImageFolder(str(tmp_path), 8).load().classes == 2
