@@ -43,7 +43,7 @@ hydra:
       same batches, and compares convergence, speed and memory. It exits non-zero if a check fails.
 
       == Examples ==
-      fusednorm-train                                        a small MobileNet on digits
+      fusednorm-train                                        a small MobileNet on digits; on a GPU, experiment=gpu
       fusednorm-train experiment=gpt 'seeds=[0,1,2]'         a small GPT, judged over three seeds
       fusednorm-train trainer.precision=bf16-mixed channels_last=true compile=true
       fusednorm-train experiment=gpt data=text data.path=book.txt

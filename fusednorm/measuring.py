@@ -16,6 +16,7 @@ from fusednorm.progress import with_progress
 
 T = TypeVar("T")
 CONFIDENCE = 0.95
+BUSY = 0.8  # a card that works for less of a step than this is waiting for the host
 
 
 class Ratio(NamedTuple):
@@ -58,6 +59,27 @@ def seconds_of(step: Callable[[], object], device: torch.device, calls: int = 1)
     for _ in range(calls):
         step()
     return (now(device) - start) / calls
+
+
+def busy_seconds(step: Callable[[], object], device: torch.device) -> float | None:
+    """Returns how long a GPU's kernels ran in one step, or None if the profiler cannot say."""
+    if device.type != "cuda":
+        return None
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds_of(step, device)
+    on_the_card = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return sum(event.device_time for event in on_the_card if not event.is_user_annotation) / 1e6 or None
+
+
+def note_on_the_host(steps: Mapping[str, tuple[float, float | None]]) -> str | None:
+    """Takes each contender's time for a step, and the card's busy time. Says so where the host was the limit."""
+    waiting = [f"{name} ({busy / step:.0%})" for name, (step, busy) in steps.items() if busy and busy < BUSY * step]
+    if not waiting:
+        return None
+    return (
+        f"The host was the limit: the card was busy for only part of the step with {', '.join(waiting)}. A larger batch "
+        'helps, and so does torch.compile(model, backend="fusednorm", mode="reduce-overhead").'
+    )
 
 
 def in_turns(

@@ -33,6 +33,7 @@ class Data:
     is_text: bool = False
     digest: str | None = None  # of what was read, where the settings alone do not decide it
     white: float | None = 1.0  # the value of a white pixel; None if the pixels are normalised already
+    side: int | None = None  # to which images are enlarged on the device, so that the host has little to copy
 
 
 class Source(Protocol):
@@ -63,13 +64,16 @@ class Digits:
 
     offset: float
     noise: float
+    size: int | None = None
 
     def load(self) -> Data:
+        if self.size is not None:
+            at_least(1, "data.", self, "size")
         finite("data.", self, "offset", "noise")
         digits = load_digits()
         pixels = digits.images + self.offset + self.noise * np.random.default_rng(0).normal(size=digits.images.shape)
         items = TensorDataset(torch.tensor(pixels).float()[:, None], torch.tensor(digits.target))
-        return replace(_hold_out(items, 10), white=16.0)
+        return replace(_hold_out(items, 10), white=16.0, side=self.size)
 
 
 class _Windows:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import default_collate
 
 import fusednorm
 
@@ -61,8 +62,12 @@ class Experiment:
             raise UsageError("batch_size must be at least 2 for BatchNorm")
         model = self.model("torch", 0)
         if self.architecture is None:
-            x, target = (part[:2] for part in self.batches(0)[0])
+            x, target = self._first(2)
             libraries.check_fit(model, (x, target), self.data.classes)
+
+    def _first(self, count: int) -> Batch:
+        items = default_collate([self.data.train[index] for index in range(min(count, len(self.data.train)))])
+        return self.placed(items, torch.device("cpu"), torch.float32)
 
     def digests(self) -> dict[str, str | None]:
         """Of the files that the run reads, by the setting that names them."""
@@ -77,7 +82,7 @@ class Experiment:
             model = libraries.instantiated(self.settings.model, self.data)
         else:
             norms = Norms(norm == "fused" and not self.one_liners, self.autocast_dtype if autocast else None)
-            model = self.architecture.build(norms, self.data.train[0][0].shape, self.data.classes)
+            model = self.architecture.build(norms, self._first(1)[0].shape[1:], self.data.classes)
         if self.uses("convert", norm):
             fusednorm.convert(model, recompute=self.uses("recompute", norm))
         if self.settings.init_from is not None:
@@ -106,6 +111,7 @@ class Experiment:
     def placed(self, batch: Batch, device: torch.device, dtype: torch.dtype | None = None) -> Batch:
         x, target = (tensor.to(device, non_blocking=True) for tensor in batch)
         if x.is_floating_point():
+            x = x if self.data.side is None else F.interpolate(x, self.data.side, mode="bilinear")
             layout = torch.channels_last if self.settings.channels_last else torch.contiguous_format
             x = x.to(dtype or self.dtype, memory_format=layout)
         return x, target

@@ -29,6 +29,8 @@ from .resume import Checkpoints
 from .settings import CONTROL, Settings, UsageError, typed
 from .verdict import FAILED, judge
 
+BATCH_STEP = 16
+
 
 def _quiet_lightning() -> None:
     for name in "lightning.pytorch", "lightning.fabric":
@@ -139,7 +141,18 @@ def _job(config: DictConfig, folder: Path) -> bool:
         return launch(typed(Settings, config), resume.new_run(overrides), folder)
 
 
+def _batch_for_the_card(mib_each: int, most: int) -> int:
+    """A step then takes under half of the card."""
+    if not torch.cuda.is_available():
+        return BATCH_STEP
+    fitting = int(0.45 * torch.cuda.get_device_properties(records.own_device(True)).total_memory / 2**20 / mib_each)
+    return min(most, max(BATCH_STEP, fitting - fitting % BATCH_STEP))
+
+
 def main() -> None:
+    OmegaConf.register_new_resolver("batch_for_the_card", _batch_for_the_card, replace=True)
+    if all(argument.startswith("hydra.") for argument in sys.argv[1:]) and torch.cuda.is_available():
+        sys.argv.append("experiment=gpu")  # the default model would leave a GPU idle
     if any(argument.startswith("resume=") for argument in sys.argv) and "resume=null" not in sys.argv:
         # The run's model and data may have keys that the default ones lack, which Hydra would refuse.
         sys.argv[1:] = [f"++{text}" if text.startswith(("model.", "data.")) else text for text in sys.argv[1:]]

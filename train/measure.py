@@ -1,6 +1,7 @@
 """Step time and memory."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fusednorm.measuring import Memory, in_turns, memory_of, now
+from fusednorm.measuring import Memory, busy_seconds, in_turns, memory_of, now
 from fusednorm.progress import with_progress
 
 from .data import Batch
@@ -19,6 +20,7 @@ from .fit import layer_sync
 class Cost(NamedTuple):
     step_ms: list[float]
     memory: Memory
+    busy_ms: float | None  # of a GPU, in one step
 
 
 class Stepper:
@@ -71,4 +73,8 @@ def time_steps(experiment: Experiment, device: torch.device, rank: int) -> dict[
         return lambda: stepper.timed_step(experiment.placed(batches[next(numbers)], device))
 
     times = in_turns({norm: sampler(stepper) for norm, stepper in steppers.items()}, warmup + steps, phase=phase)
-    return {norm: Cost(times[norm][warmup:], steppers[norm].memory) for norm in steppers}
+    costs, batch = {}, experiment.placed(batches[0], device)
+    for norm, stepper in steppers.items():
+        busy = busy_seconds(partial(stepper.timed_step, batch), device)
+        costs[norm] = Cost(times[norm][warmup:], stepper.memory, busy and 1000 * busy)
+    return costs

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusednorm.measuring import Ratio, speedup
+from fusednorm.measuring import Ratio, note_on_the_host, speedup
 from fusednorm.tables import Page
 
 from . import records
@@ -35,11 +35,12 @@ def summarize(
         settings.batch_size * experiment.ranks * (len(experiment.data.train[0][0]) if experiment.data.is_text else 1)
     )
     results: dict[str, Any] = {}
-    for side, (times, memory) in costs.items():
+    for side, (times, memory, busy_ms) in costs.items():
         low, median, high = np.percentile(times, [25, 50, 75]).tolist()
         results[side] = {
             "step_ms": median,
             "step_ms_quartiles": [low, high],
+            "busy_ms": busy_ms,
             "throughput": 1000 * items / median,
             "saved_for_backward_bytes": memory.held,
             "step_peak_bytes": memory.peak,
@@ -142,6 +143,8 @@ def _cost_cells(results: dict[str, Any], side: str) -> dict[str, str]:
     own = results[side]
     step = "{:.1f} ({:.1f} to {:.1f})".format(own["step_ms"], *own["step_ms_quartiles"])
     cells = {"step, ms (quartiles)": step, results["throughput_unit"]: f"{own['throughput']:,.0f}"}
+    if own["busy_ms"]:
+        cells["the card is busy for, ms"] = f"{own['busy_ms']:.1f}"
     if "speedup" in own:
         cells["speed-up (95% interval)"] = str(Ratio(**own["speedup"]))
     for label, key in (
@@ -162,6 +165,9 @@ def show_and_save(results: dict[str, Any], folder: Path) -> None:
     if "fused" in results:
         uses = ", ".join(results["one_liners"]) or "fusions that are hand-placed in this built-in model; see one_liners"
         page.paragraph(f"the fused side uses {uses}")
+    steps = {heading_of(results, s): (results[s]["step_ms"], results[s]["busy_ms"]) for s in timed_sides(results)}
+    if note := note_on_the_host(steps):
+        page.paragraph(note)
     if CONTROL in results:
         page.paragraph("the control is torch again, with the first seed, from weights that differ by a rounding error")
     for check in results["verdict"]["checks"]:

@@ -4,6 +4,7 @@ import shutil
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -288,3 +289,23 @@ def test_a_launcher_with_another_number_of_processes_is_refused(tmp_path, monkey
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert advice in call("train", *SHORT, f"trainer.devices={devices}", f"hydra.run.dir={tmp_path}")
+
+
+@pytest.mark.parametrize(("gib", "batch"), [(80, 512), (24, 256), (8, 80), (1, 16)])
+def test_with_no_arguments_a_gpu_gets_a_run_that_suits_its_memory(tmp_path, monkeypatch, gib, batch):
+    monkeypatch.setattr("fusednorm.train.main.launch", launch := mock.Mock())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(total_memory=gib * 2**30))
+    for arguments in [], ["seeds=[1]"]:
+        assert call("train", f"hydra.run.dir={tmp_path}", *arguments) == 0
+    large, small = (given.args[0] for given in launch.call_args_list)
+    assert (large.batch_size, large.data["size"], large.trainer.precision) == (batch, 224, "bf16-mixed")
+    assert small.model["name"] == "mobilenet"
+
+
+def test_enlarged_digits_and_a_card_that_waits_for_the_host(cpu, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fusednorm.train.measure.busy_seconds", lambda *_: 1e-6)
+    results = train(tmp_path, "experiment=offset", "data.size=16", "norm=fused")
+    assert weights(tmp_path, "fused")["model.1.weight"].shape == (256,) and results["fused"]["busy_ms"] == 1e-3
+    assert "The host was the limit" in (said := capsys.readouterr().out) and "reduce-overhead" in said
