@@ -77,8 +77,8 @@ def note_on_the_host(steps: Mapping[str, tuple[float, float | None]]) -> str | N
     if not waiting:
         return None
     return (
-        f"The host was the limit: the card was busy for only part of the step with {', '.join(waiting)}. A larger batch "
-        'helps, and so does torch.compile(model, backend="fusednorm", mode="reduce-overhead").'
+        f"The host was the limit: the card was busy for only part of the step with {', '.join(waiting)}. "
+        'A larger batch helps, and so does torch.compile(model, backend="fusednorm", mode="reduce-overhead").'
     )
 
 

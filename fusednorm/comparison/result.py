@@ -4,17 +4,19 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from fusednorm.comparison.holders import Holders
-from fusednorm.measuring import Ratio, speedup
+from fusednorm.measuring import Ratio, note_on_the_host, speedup
 from fusednorm.tables import aligned
 
 TORCH, CONVERT, RECOMPUTE, FUSED, FUSED_RECOMPUTE = "torch", "convert", "recompute", "fused", "fused + recompute"
 TRACED, CHECKPOINTING, COMPILED, COMPILED_CONVERT = "Dynamo alone", "checkpointing", "compile", "compile + convert"
+GRAPHED = "fused + graphs"
 # Each asks more of the user than the one before.
 _HOW = {
     CONVERT: "fusednorm.convert(model)",
     RECOMPUTE: "fusednorm.convert(model, recompute=True)",
     FUSED: 'torch.compile(fusednorm.convert(model), backend="fusednorm")',
     FUSED_RECOMPUTE: 'torch.compile(fusednorm.convert(model, recompute=True), backend="fusednorm")',
+    GRAPHED: 'torch.compile(fusednorm.convert(model), backend="fusednorm", mode="reduce-overhead")',
     COMPILED: "torch.compile(model)",
     COMPILED_CONVERT: "torch.compile(fusednorm.convert(model))",
 }
@@ -33,6 +35,7 @@ class Row:
     seconds: list[float] = field(default_factory=list)  # of a step, in each round
     peak_bytes: int = 0
     failure: str | None = None
+    busy_seconds: float | None = None  # of a GPU, in one step
 
     def is_less_accurate_than(self, other: "Row") -> bool:
         pairs = (
@@ -53,7 +56,7 @@ class Row:
 class Comparison:
     rows: dict[str, Row]
     norm_share: float  # of the time in torch's operators, leaving out second derivatives
-    errors_are_exact: bool  # against float64; else against torch's own results
+    errors_are_exact: bool  # against float64, or against float32 for a half type; else against torch's own results
     notes: list[str]
     holders: Holders | None = None  # after a forward pass with `recompute=True`
 
@@ -73,7 +76,7 @@ class Comparison:
         options = [name for name in _HOW if name in rows and rows[name].failure is None]
         ours = [name for name in options if name not in (COMPILED, COMPILED_CONVERT)]
         if self.errors_are_exact and (worse := [name for name in ours if rows[name].is_less_accurate_than(plain)]):
-            return f"Keep torch: results with {' and '.join(worse)} are further from float64 than torch's."
+            return f"Keep torch: results with {' and '.join(worse)} are further from the reference than torch's."
         advice, fastest, leanest = [], TORCH, TORCH
         for name in options:
             if all(map(rows[name].is_faster_than, [*self._peers(name), rows[fastest]])):
@@ -100,11 +103,10 @@ class Comparison:
             return [name, "-", "-", "-", "-", "failed"]
         errors = ["-" if error is None else f"{error:.1e}" for error in (row.output_error, row.gradient_error)]
         gain = "" if name == TORCH else str(self.speedup(name))
-        is_clear = name == TORCH or self.speedup(name).is_clear
         return [
             name,
             *errors,
-            f"{1000 * median(row.seconds):,.2f}" if is_clear else "unclear",
+            f"{1000 * median(row.seconds):,.2f}",
             f"{row.peak_bytes / 2**20:,.1f}",
             gain,
         ]
@@ -125,6 +127,8 @@ class Comparison:
         table += map(self._cells, self.rows)
         lines = aligned(table, figures=range(1, 5))
         lines += ["", *self.notes, *(f"{name} failed: {row.failure}" for name, row in self.rows.items() if row.failure)]
+        steps = {name: (median(row.seconds), row.busy_seconds) for name, row in self.rows.items() if row.seconds}
+        lines += filter(None, [note_on_the_host(steps)])
         lines.append("The peak counts weights, activations and gradients, but no optimizer.")
         if self.norm_share:
             lines.append(

@@ -1,7 +1,8 @@
 """Sets up the contenders of `compare`, and measures them side by side."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from statistics import median
@@ -13,7 +14,7 @@ from torch import nn
 from fusednorm import compat, measuring
 from fusednorm.comparison import result
 from fusednorm.comparison.errors import measure_errors, norms_of
-from fusednorm.comparison.result import CHECKPOINTING, CONVERT, FUSED, TORCH, TRACED, Comparison, Row
+from fusednorm.comparison.result import CHECKPOINTING, CONVERT, FUSED, GRAPHED, TORCH, TRACED, Comparison, Row
 from fusednorm.comparison.share import share_of_norms
 from fusednorm.comparison.trial import Arguments, Trial, copy_of, forked_randomness
 from fusednorm.conversion.swapping import convert, revert
@@ -32,14 +33,29 @@ _CHECKPOINTING_SWITCHES = (
 _compilations = count()
 
 
-def _compiled(model: nn.Module, backend: str) -> Callable[..., Any]:
+def _compiled(model: nn.Module, backend: str, mode: str | None = None) -> Callable[..., Any]:
     """Through code of its own, so that the user's compilations keep their shapes and their limit on recompiling."""
 
     def step(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
     step.__code__ = step.__code__.replace(co_name=f"compared_{next(_compilations)}")
-    return torch.compile(step, backend=backend)
+    return torch.compile(step, backend=backend, mode=mode)
+
+
+@contextmanager
+def _as_a_new_step() -> Iterator[None]:
+    torch.compiler.cudagraph_mark_step_begin()
+    yield
+
+
+def _record_graphs(trial: Trial) -> measuring.Memory:
+    """Returns the memory of the first step. Later ones allocate nothing, since CUDA graphs keep a pool of their own."""
+    if torch.cuda.mem_get_info(trial.device)[0] < torch.cuda.memory_reserved(trial.device):
+        raise MemoryError("its pool of memory would not fit beside the other contenders")
+    memory = trial.memory()
+    trial.seconds()
+    return memory
 
 
 def _checkpointed(model: nn.Module) -> nn.Module | None:
@@ -75,6 +91,9 @@ def _trials(model: nn.Module, arguments: Arguments, device: torch.device, with_c
     trials[TRACED] = trial(plain, "eager")
     if trains and plain.training and (checkpointed := _checkpointed(twin())) is not None:
         trials[CHECKPOINTING] = trial(checkpointed)
+    if device.type == "cuda":
+        replayed = _compiled(converted, "fusednorm", "reduce-overhead")
+        trials[GRAPHED] = Trial(converted, arguments, device, replayed, _as_a_new_step)
     if with_compile:
         trials[result.COMPILED] = trial(plain, "inductor")
         trials[result.COMPILED_CONVERT] = trial(converted, "inductor")
@@ -83,8 +102,11 @@ def _trials(model: nn.Module, arguments: Arguments, device: torch.device, with_c
 
 def _measure(trials: dict[str, Trial], with_float64: bool | None) -> Comparison:
     rows, plain = {name: Row() for name in trials}, trials[TORCH]
+    memories = {}
     for name in with_progress(rows, "compare: first steps"):
         try:
+            if name == GRAPHED:
+                memories[name] = _record_graphs(trials[name])
             trials[name].seconds()
         except Exception as error:
             if name == TORCH:
@@ -99,15 +121,19 @@ def _measure(trials: dict[str, Trial], with_float64: bool | None) -> Comparison:
     times = measuring.in_turns(samplers, rounds, phase="compare: timing")
     weights = sum(tensor.nbytes for tensor in (*plain.model.parameters(), *plain.model.buffers()))
     for name in with_progress(times, "compare: memory"):
-        rows[name].seconds, rows[name].peak_bytes = times[name], weights + trials[name].memory().peak
+        rows[name].seconds = times[name]
+        rows[name].peak_bytes = weights + (memories.get(name) or trials[name].memory()).peak
+        rows[name].busy_seconds = measuring.busy_seconds(trials[name].seconds, plain.device)
     holders = (
         trials[result.RECOMPUTE].holders() if result.RECOMPUTE in trials and compat.RECOMPUTING.is_available() else None
     )
     norms = norms_of(plain.model)
     share = median(share_of_norms(plain, norms) for _ in range(3))
     in_float64 = weights <= SMALL_WEIGHTS if with_float64 is None else with_float64
-    are_exact, note = measure_errors(trials, rows, in_float64)
-    return Comparison(rows, share, are_exact, [note], holders)
+    are_exact, notes = measure_errors(trials, rows, in_float64)
+    if not plain.model.training:
+        notes.append("The model is in eval mode. To measure its training, call model.train() first.")
+    return Comparison(rows, share, are_exact, notes, holders)
 
 
 def compare(
@@ -115,15 +141,16 @@ def compare(
 ) -> Comparison:
     """Measure what fusednorm would do for `model(*inputs, **keywords)`, on one copy of the model's weights.
 
-    It compares torch with `convert`, with recomputing, with the fusing compiler, and with activation checkpointing
-    if the model offers that. For each it gives the error of outputs and gradients, the time of a step and its peak
-    memory. Printed, the result is a table that ends in a recommendation.
+    It compares torch with `convert`, with recomputing, with the fusing compiler, on a GPU with CUDA graphs, and with
+    activation checkpointing if the model offers that. For each it gives the error of outputs and gradients, the time
+    of a step and its peak memory. Printed, the result is a table that ends in a recommendation.
 
     A step is forward and backward: from the loss if an output is a scalar, else from random gradients. It runs in
     the model's mode, and under the caller's `torch.autocast`. Under `torch.no_grad` it is forward alone.
 
-    `with_float64` says whether errors are taken against float64, which needs twice the memory, or against torch's own
-    results. By default that is done for up to 32 MiB of weights. `with_compile` adds rows for plain `torch.compile`.
+    `with_float64` says whether errors are taken against float64, which needs more memory. By default they are, for up
+    to 32 MiB of weights. Otherwise they are against float32 if the model runs in a half type, or else against torch's
+    own results. `with_compile` adds rows for plain `torch.compile`.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
@@ -141,4 +168,5 @@ def compare(
     # Traced, NumPy's random numbers would come from torch's generator instead.
     with warnings.catch_warnings(), forked_randomness(device), compat.numpy_left_untraced():
         warnings.filterwarnings("ignore", "fusednorm.*(converted nothing|found no norm|revert kept)")
-        return _measure(_trials(model, arguments, device, with_compile), with_float64)
+        with compat.temporary_cuda_graphs() if device.type == "cuda" else nullcontext():
+            return _measure(_trials(model, arguments, device, with_compile), with_float64)

@@ -1,8 +1,10 @@
 """Inductor as a way to torch's CUDA-graph trees. It takes seconds to import, so nothing here does that early."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import fx
 
 from fusednorm.compat.names import Feature, find
@@ -20,6 +22,8 @@ CUDA_GRAPHS = Feature(
     "fusednorm's compiler replays no CUDA graph",
     "torch._inductor.lite_mode_options",
     "torch._inductor.compile_fx.compile_fx",
+    "torch._inductor.cudagraph_trees.get_manager",
+    "torch._inductor.cudagraph_trees.reset_cudagraph_trees",
     *(f"torch._inductor.config.{name}" for name in _SETTINGS),
 )
 
@@ -29,3 +33,15 @@ def compiled_to_cuda_graphs(module: fx.GraphModule, example_inputs: Sequence[Any
     return find("torch._inductor.compile_fx.compile_fx")(
         module, example_inputs, config_patches=settings, decompositions={}
     )
+
+
+@contextmanager
+def temporary_cuda_graphs() -> Iterator[None]:
+    """torch keeps their pool of memory for good. This frees it after the block, unless the program has graphs too."""
+    manager_of = find("torch._inductor.cudagraph_trees.get_manager") if CUDA_GRAPHS.is_available() else None
+    are_all_new = manager_of and not any(manager_of(index, False) for index in range(torch.cuda.device_count()))
+    try:
+        yield
+    finally:
+        if are_all_new:
+            find("torch._inductor.cudagraph_trees.reset_cudagraph_trees")()

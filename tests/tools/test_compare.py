@@ -74,6 +74,30 @@ def test_it_follows_no_grad_and_autocast(cpu):
     assert all(row.gradient_error is None and 1e-4 < row.output_error < 0.1 for row in result.rows.values())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["autocast", "half weights"])
+def test_in_a_half_type_torchs_row_has_its_error_too(cpu, dtype):
+    with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.float32):
+        result = fusednorm.compare(convnet().to(dtype), randn(2, 8, 4, 4, dtype=dtype), with_float64=False)
+    assert result.errors_are_exact and "relative to float32" in str(result) and "eval mode" not in str(result)
+    assert all(1e-4 < row.output_error < 0.1 and row.gradient_error > 1e-4 for row in result.rows.values())
+
+
+def test_it_prints_every_time_and_names_eval_mode_and_a_waiting_card(cpu, monkeypatch):
+    monkeypatch.setattr(measuring, "busy_seconds", lambda *_: 1e-9)
+    text = str(fusednorm.compare(nn.LayerNorm(8).eval(), randn(4, 8)))
+    assert "no clear difference" in text and "unclear" not in text
+    assert "in eval mode" in text and "The host was the limit" in text
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_it_tries_cuda_graphs(triton):
+    rows = fusednorm.compare(convnet().cuda(), randn(4, 8, 32, 32)).rows
+    assert rows["fused + graphs"].failure is None and rows["fused + graphs"].output_error < 1e-5
+    assert rows["fused + graphs"].peak_bytes == pytest.approx(rows["fused"].peak_bytes, rel=0.5)
+    assert all(row.busy_seconds for row in rows.values())
+
+
 @dataclass
 class Output:
     loss: torch.Tensor

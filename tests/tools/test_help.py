@@ -39,4 +39,4 @@ def test_help_lists_the_values(capsys):
     call("bench", "--help"), call("train", "--help")
     text = capsys.readouterr().out
     assert all(name in text for name in (*main.TASKS, *settings.OPS, *settings.MODELS, *settings.SETUPS))
-    assert "gpt2=4×1024×768" in text and "experiment: digits, gpt, gpt2, offset, resnet50" in text
+    assert "gpt2=4×1024×768" in text and "experiment: digits, gpt, gpt2, gpu, offset, resnet50" in text
