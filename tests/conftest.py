@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import itertools
 import os
 import sys
@@ -99,6 +100,16 @@ def pytest_collection_modifyitems(config, items):
         for item in first:
             item.add_marker(pytest.mark.xdist_group("cpu kernels"))
         items.sort(key=lambda item: (item not in first, not item.get_closest_marker("gpu")))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def give_back_the_cards_memory():
+    """Or each worker would keep the most that it has ever used."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _serve(name, monkeypatch):

@@ -1,12 +1,14 @@
 """`make check-gpu`: tests, times and trains on a GPU, most valuable step first, and writes one report.
 
 Each step is a process with a time limit. Its output is saved as it comes, and the report is rewritten after it.
-Steps may be run a few at a time, since the report takes in every one that the folder holds.
+With none named, it stops after ten minutes, and names those that are left. The report takes in every step that the
+folder holds.
 """
 
 import argparse
 import importlib.util
 import json
+import math
 import os
 import re
 import shlex
@@ -21,10 +23,14 @@ import torch
 
 from fusednorm.train import records
 
-STEP_SECONDS = 450
+STEP_SECONDS, ALL_SECONDS = 450, 600
+FEWEST_SECONDS = 20  # with less left, no step is started
+OUT_OF_TIME = "not finished in the ten minutes"
 REPORTED_LINES = 90
 PARITY = [f"tests/kernels/test_{name}.py" for name in ("row_norms", "channel_norms", "moments", "checksums")]
-GRAPHS = "tests/ecosystem/test_gpu_stack.py"
+WHOLE = [f"tests/{name}.py" for name in ("ecosystem/test_gpu_stack", "graph/test_cuda_graphs", "graph/test_readers")]
+WHOLE += ["tests/ecosystem/test_liger.py", "tests/recompute"]
+TINY_STEP = "batch_size=1 rounds=1 precision=32-true"
 BRIEFLY = "trainer.max_steps=30 trainer.eval_every=30 timing.steps=20"
 TINY_BENCH = "shapes=[tiny,tiny_nhwc] rounds=1"
 TINY_RUN = "trainer.max_steps=2 timing.steps=1 timing.warmup_steps=1 optimizer.lr=1e-6"
@@ -39,29 +45,43 @@ class Step(NamedTuple):
 
 STEPS = {
     "parity": Step("outputs and gradients against float64", "pytest", " ".join(PARITY), "-k 'modules or running'"),
-    "headline": Step(
-        "the one call on ResNet-50: step time, peak memory and the largest batch",
-        "bench",
-        "task=models models=[resnet50] setups=[torch,checkpointing,recompute,fused_recompute] batch_size=256 "
-        "largest_batch=true",
-        "batch_size=1 rounds=1 precision=32-true largest_batch=false",
+    "graphs": Step(
+        "CUDA graphs, streams, half results, recomputing and Liger", "pytest", " ".join(WHOLE), "-k group_of"
     ),
-    "speed": Step("bf16, beside eager and Liger", "bench", "dtypes=[bf16] contenders=[fused,torch,liger]", TINY_BENCH),
-    "resnet50": Step("training", "train", f"experiment=resnet50 {BRIEFLY}", f"{TINY_RUN} batch_size=4 data.size=64"),
-    "gpt2": Step("training", "train", f"experiment=gpt2 {BRIEFLY}", f"{TINY_RUN} batch_size=2 data.context=16"),
-    "models": Step(
-        "whole steps of public models",
+    "headline": Step(
+        "ResNet-50 with each way to use fusednorm",
         "bench",
-        "task=models models=[resnet50,qwen3] setups=[torch,convert,fused,recompute]",
-        "batch_size=1 rounds=1 precision=32-true",
+        "task=models models=[resnet50] setups=[torch,convert,fused,recompute,fused_recompute,checkpointing] "
+        "channels_last=true rounds=6",
+        TINY_STEP,
     ),
     "small_batch": Step(
         "ResNet-50 where the host's time counts",
         "bench",
-        "task=models models=[resnet50] setups=[torch,convert,fused,recompute,fused_recompute] batch_size=32",
-        "batch_size=1 rounds=1 precision=32-true",
+        "task=models models=[resnet50] setups=[torch,convert,fused,fused_graphs] channels_last=true batch_size=32",
+        TINY_STEP,
     ),
-    "graphs": Step('CUDA graphs, streams, mode="reduce-overhead", SyncBatchNorm on NCCL', "pytest", GRAPHS, ""),
+    "speed": Step("bf16, beside eager and Liger", "bench", "dtypes=[bf16] contenders=[fused,torch,liger]", TINY_BENCH),
+    "language": Step(
+        "Qwen3-0.6B, with and without Liger",
+        "bench",
+        "task=models models=[qwen3] setups=[torch,convert,recompute,liger,liger_recompute] rounds=6",
+        TINY_STEP,
+    ),
+    "resnet50": Step("training", "train", f"experiment=resnet50 {BRIEFLY}", f"{TINY_RUN} batch_size=4 data.size=64"),
+    "tests": Step(
+        "the other GPU tests",
+        "pytest",
+        " ".join(["tests", *(f"--ignore={path}" for path in [*PARITY, *WHOLE])]),
+        "-k ranks",
+    ),
+    "gpt2": Step("training", "train", f"experiment=gpt2 {BRIEFLY}", f"{TINY_RUN} batch_size=2 data.context=16"),
+    "largest_batch": Step(
+        "the largest batch of ResNet-50 that fits",
+        "bench",
+        "task=models models=[resnet50] setups=[torch,recompute] largest_batch=true rounds=1",
+        f"{TINY_STEP} largest_batch=false",
+    ),
     "widths": Step(
         "LayerNorm's share of copy bandwidth",
         "bench",
@@ -72,12 +92,6 @@ STEPS = {
     "host": Step("the cost of a call", "bench", "task=host", "rounds=1"),
     "compile": Step(
         "beside torch.compile", "bench", "dtypes=[bf16] contenders=[fused,compile]", f"{TINY_BENCH} ops=[rms_norm]"
-    ),
-    "tests": Step(
-        "the other GPU tests",
-        "pytest",
-        " ".join(["tests", *(f"--ignore={path}" for path in [*PARITY, GRAPHS])]),
-        "-k ranks",
     ),
     "tune": Step("the best launch rules for this card, saved beside the report", "bench", "task=tune", "rounds=6"),
 }
@@ -156,8 +170,10 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit("make check-gpu needs a GPU, and torch finds none. make rehearse-gpu runs its steps on the CPU.")
     folder = given.folder or Path("outputs", "rehearse-gpu" if given.rehearse else "check-gpu")
     folder.mkdir(parents=True, exist_ok=True)
-    outcomes = []
-    for name in names or STEPS:
+    outcomes, left = [], list(names or STEPS)
+    deadline = math.inf if names else time.monotonic() + ALL_SECONDS
+    while left and (seconds := min(STEP_SECONDS, deadline - time.monotonic())) >= min(FEWEST_SECONDS, STEP_SECONDS):
+        name = left.pop(0)
         # Forced, so that a fall back to torch's operators cannot pass for the kernels.
         environment = {"FUSEDNORM_BACKEND": "triton"}
         if given.rehearse:  # whole models are too slow to interpret
@@ -167,13 +183,18 @@ def main(argv: list[str] | None = None) -> None:
             environment["FUSEDNORM_RULES_DIR"] = str(folder.resolve())
         print(f"{name}: {STEPS[name].purpose} (output in {folder / name}.log)", flush=True)
         records.write_json(folder / f"{name}.json", {"outcome": "INTERRUPTED", "seconds": "", "date": ""})
-        done = run_step(name, _command(name, folder, given.rehearse, overrides), folder, environment, STEP_SECONDS)
+        done = run_step(name, _command(name, folder, given.rehearse, overrides), folder, environment, seconds)
+        if done["outcome"].startswith("STOPPED") and seconds < STEP_SECONDS:
+            done["outcome"] = OUT_OF_TIME
+            left.insert(0, name)
         records.write_json(folder / f"{name}.json", done)
         report = write_report(folder, not given.rehearse)
         print(f"{name}: {done['outcome']}, {done['seconds']} s", flush=True)
         outcomes.append(done["outcome"])
     print(f"The report is {report}")
-    sys.exit(0 if set(outcomes) == {"passed"} else 1)
+    if left:
+        print(f"For the other steps, run it again with STEPS='{' '.join(left)}'")
+    sys.exit(0 if set(outcomes) - {OUT_OF_TIME} == {"passed"} else 1)
 
 
 if __name__ == "__main__":

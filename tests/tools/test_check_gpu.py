@@ -43,6 +43,16 @@ def test_a_step_that_fails_or_overruns_is_reported_and_the_rest_go_on(check_gpu,
     assert json.loads((tmp_path / "gpt2.json").read_text())["outcome"] == "passed"
 
 
+def test_with_no_step_named_it_stops_when_the_time_is_up(check_gpu, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(check_gpu, "ALL_SECONDS", 3)
+    monkeypatch.setattr(check_gpu, "FEWEST_SECONDS", 0.1)
+    scripts = {"parity": "", "graphs": "import time; time.sleep(60)"}
+    monkeypatch.setattr(check_gpu, "_command", lambda name, *_: [sys.executable, "-S", "-c", scripts[name]])
+    with pytest.raises(SystemExit) as stop:
+        check_gpu.main(["--rehearse", "--folder", str(tmp_path)])
+    assert stop.value.code == 0 and "STEPS='graphs headline " in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("rehearse", [False, True])
 def test_every_steps_settings_are_valid(check_gpu, tmp_path, rehearse, monkeypatch):
     import hydra
