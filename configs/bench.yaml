@@ -2,7 +2,7 @@ defaults:
   - _self_
   - suite: headline
 
-task: speed           # speed, models, host, tune, accuracy, memory or coverage
+task: speed           # speed, models, host, tune, accuracy or coverage
 device: auto          # auto, cpu or cuda
 rounds: ${suite.rounds}   # timed samples of each contender, taken in turns; an interval needs 6
 ops: ${suite.ops}         # names from the list below; * is a wildcard in any list
@@ -12,7 +12,7 @@ modes: ${suite.modes}     # any of forward, train (forward plus backward)
 contenders: [fused, torch, compile, liger]   # any of these; Liger needs a GPU
 cache_mb: 128         # inputs rotate through this much memory, so that no call finds its own in cache
 models: ["*"]         # for task=models: names from the list below
-setups: ["*"]         # for task=models: names from the list below
+setups: ["*"]         # for task=models: names from the list below; graphs and Liger need a GPU
 precision: bf16-mixed # for task=models: bf16-mixed or 32-true
 batch_size: null      # for task=models: null takes one that suits the model and the device
 channels_last: false  # for task=models: images and convolutions' weights take that layout
@@ -43,7 +43,6 @@ hydra:
       fusednorm-bench task=tune                        find and save the best launch rules for this GPU
       fusednorm-bench task=tune 'shapes=[8x512x576]'   tune them for your own shapes
       fusednorm-bench task=accuracy                    error against the data's offset
-      fusednorm-bench task=memory                      bytes saved for backward by a block
       fusednorm-bench task=coverage                    the norms of installed libraries that convert reaches
 
       suite=headline, full or smoke sets the keys that refer to it. --cfg job --resolve shows their values.

@@ -14,7 +14,7 @@ from fusednorm.train.command import backend_for, run_command
 from fusednorm.train.help import keys
 from fusednorm.train.settings import typed
 
-from . import accuracy, coverage, host, memory, models, speed, tuning
+from . import accuracy, coverage, host, models, speed, tuning
 from .public_models import MODELS
 from .settings import SETUPS, Settings
 from .shapes import SHAPES, dimensions
@@ -26,7 +26,6 @@ TASKS = {
     "host": host.run,
     "tune": tuning.tune,
     "accuracy": accuracy.run,
-    "memory": memory.run,
     "coverage": coverage.run,
 }
 

@@ -1,11 +1,13 @@
 """task=models: whole training steps of public models, with each way to use fusednorm and its alternatives."""
 
 import gc
+import importlib.util
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -13,24 +15,24 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import fusednorm
 from fusednorm import compat
-from fusednorm.measuring import Memory, describe, memory_of, seconds_of
+from fusednorm.measuring import Memory, busy_seconds, describe, memory_of, now, seconds_of
 from fusednorm.tables import Page
 from fusednorm.train.records import write_json
 
-from .public_models import MODELS, PublicModel
+from .public_models import PublicModel, public_model
 from .settings import SETUPS, Settings
 from .timing import SPEEDUP, interleave, mean_speedup, speedup_of
 
 OURS = (
     *("convert", "fused", "recompute", "fused_recompute"),
     *("compile_convert", "compile_recompute", "compile_convert_no_layout"),
+    *("fused_graphs", "liger_convert", "liger_recompute"),
 )
 # Each setup is also held against the one that it adds to.
-BASELINES = {"recompute": "convert", "fused_recompute": "fused", "selective": "recompute"} | {
-    setup: "compile" for setup in SETUPS if setup.startswith("compile_")
-}
+BASELINES = {"recompute": "convert", "fused_recompute": "fused", "fused_graphs": "fused", "selective": "recompute"}
+BASELINES |= {setup: peer for setup in SETUPS for peer in ("compile", "liger") if setup.startswith(f"{peer}_")}
 MEMORY_BUDGET = 0.99  # any value under 1 makes the partitioner recompute pointwise operators
-WARMUP_STEPS, BATCHES, RATE = 2, 4, 1e-3
+WARMUP_STEPS, BATCHES, RATE = 3, 4, 1e-3
 LOSS_TOLERANCE = 0.05  # of torch's first loss, at any step
 ATTENTIONS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 _aten = torch.ops.aten
@@ -57,6 +59,28 @@ def _checkpointed(forward: Callable[..., Any], options: dict[str, Any], *argumen
     return checkpoint(partial(forward, **keywords), *arguments, **options)
 
 
+def _with_liger(model: nn.Module, family: str) -> Callable[[], Any]:
+    """Patches its RMSNorm and SwiGLU. Liger's rotary kernel goes into transformers itself, so only during a block."""
+    source = importlib.import_module(type(model).__module__)
+    patch = getattr(importlib.import_module("liger_kernel.transformers"), f"apply_liger_kernel_to_{family}")
+    before = dict(vars(source))
+    patch(model=model, fused_linear_cross_entropy=False)
+    rotary = source.apply_rotary_pos_emb
+    vars(source).update(before)
+    return partial(mock.patch.object, source, "apply_rotary_pos_emb", rotary)
+
+
+def _setups_for(public: PublicModel, settings: Settings) -> list[str]:
+    """CUDA graphs and Liger need a GPU."""
+    on_gpu = settings.torch_device().type == "cuda"
+    takes_liger = on_gpu and public.liger is not None and importlib.util.find_spec("liger_kernel") is not None
+    return [
+        setup
+        for setup in settings.setups
+        if (on_gpu or not setup.endswith("graphs")) and (takes_liger or not setup.startswith("liger"))
+    ]
+
+
 def _laid_out(tensor: Tensor, settings: Settings) -> Tensor:
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if settings.channels_last else {}
     return tensor.to(memory_format=layouts.get(tensor.dim(), torch.preserve_format))
@@ -68,7 +92,10 @@ class Training:
     def __init__(self, public: PublicModel, setup: str, batches: list[Any], settings: Settings) -> None:
         self.public, self.batches = public, batches
         self.device, self.mixed = settings.torch_device(), settings.precision == "bf16-mixed"
-        model = public.model().to(self.device)
+        with self.device:
+            model = public.model()
+        if public.has_half_weights and self.mixed:
+            model, self.mixed = model.bfloat16(), False
         for parameter in model.parameters():
             parameter.data = _laid_out(parameter.data, settings)
         if setup in OURS:
@@ -76,19 +103,28 @@ class Training:
         if setup in ("checkpointing", "selective"):
             _checkpoint_blocks(model, public.blocks, setup == "selective")
         self.call: Callable[..., Any] = model
+        self.is_graphed = setup.endswith("graphs")
+        mode = "reduce-overhead" if self.is_graphed else None
         if setup.startswith("fused"):
-            self.call = torch.compile(model, backend="fusednorm")
+            self.call = torch.compile(model, backend="fusednorm", mode=mode)
+        elif self.is_graphed:
+            self.call = torch.compile(model, mode=mode)
         elif setup == "compile_budget":  # no guard holds the budget, so its graph must belong to other code
             self.call = torch.compile(lambda *arguments: model(*arguments))
         elif setup.startswith("compile"):
             self.call = torch.compile(model, options={"layout_optimization": not setup.endswith("no_layout")})
-        budget = partial(compat.activation_memory_budget, MEMORY_BUDGET)
-        self.around_forward = budget if setup == "compile_budget" else nullcontext
+        self.around_forward: Callable[[], Any] = nullcontext
+        if setup == "compile_budget":
+            self.around_forward = partial(compat.activation_memory_budget, MEMORY_BUDGET)
+        if setup.startswith("liger"):
+            self.around_forward = _with_liger(model, str(public.liger))
         self.optimizer = torch.optim.SGD(model.parameters(), RATE, fused=True)
         self.losses: list[Tensor] = []
 
     def _loss(self) -> Tensor:
         arguments, target = self.batches[len(self.losses) % len(self.batches)]
+        if self.is_graphed:
+            torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed), self.around_forward():
             return self.public.loss(self.call(*arguments), target)
 
@@ -113,11 +149,17 @@ def _measure(public: PublicModel, size: int, settings: Settings) -> dict[str, di
     device, entries, trainings = settings.torch_device(), dict[str, dict[str, Any]](), {}
     drawn = (public.batch(size, device, seed) for seed in range(BATCHES))
     batches = [([_laid_out(x, settings) for x in arguments], target) for arguments, target in drawn]
-    for setup in settings.setups:
+    memories = {}
+    for setup in _setups_for(public, settings):
         try:
-            training = Training(public, setup, batches, settings)
-            first, *_ = (training.microseconds() for _ in range(WARMUP_STEPS))
-            trainings[setup], entries[setup] = training, {"first_step_s": first / 1e6}
+            training, start = Training(public, setup, batches, settings), now(device)
+            if training.is_graphed:  # a replay allocates nothing, since CUDA graphs keep a pool of their own
+                memories[setup] = training.memory()
+            training.microseconds()
+            first = now(device) - start
+            for _ in range(WARMUP_STEPS - 1):
+                training.microseconds()
+            trainings[setup], entries[setup] = training, {"first_step_s": first}
         except Exception as error:
             entries[setup] = {"failure": describe(error)}
     gc.collect()  # what compiling left behind would be collected during someone's step
@@ -126,7 +168,9 @@ def _measure(public: PublicModel, size: int, settings: Settings) -> dict[str, di
         if setup in failures:
             entries[setup]["failure"] = failures[setup]
             continue
-        held, peak = training.memory()
+        held, peak = memories.get(setup) or training.memory()
+        busy = busy_seconds(training.microseconds, device)
+        entries[setup]["busy_us"] = busy and 1e6 * busy
         losses = torch.stack(training.losses).tolist()
         entries[setup] |= {"times": times[setup], "held_bytes": held, "peak_bytes": peak, "losses": losses}
     _check_losses(entries)
@@ -183,7 +227,7 @@ def _check_losses(entries: dict[str, dict[str, Any]]) -> None:
 def _add(page: Page, row: dict[str, Any]) -> None:
     plain = row["setups"].get("torch", {})
     for setup, entry in row["setups"].items():
-        cells = ["failed", *"-----"]
+        cells = ["failed", *"------"]
         if "times" in entry:
             is_compared = "times" in plain and setup != "torch"
             sizes = [
@@ -192,7 +236,8 @@ def _add(page: Page, row: dict[str, Any]) -> None:
             ]
             gain = str(speedup_of(plain["times"], entry["times"])) if is_compared else "-"
             gap = f"{entry['loss_gap']:.2%}" if "loss_gap" in entry else "-"
-            cells = [f"{entry['times']['median_us'] / 1000:,.0f}", gain, *sizes, gap, f"{entry['first_step_s']:.1f}"]
+            step, busy = (f"{us / 1000:,.1f}" if us else "-" for us in (entry["times"]["median_us"], entry["busy_us"]))
+            cells = [step, busy, gain, *sizes, gap, f"{entry['first_step_s']:.1f}"]
         page.row(row["model"], setup, *cells)
 
 
@@ -222,11 +267,14 @@ def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     page.paragraph(
         f"A step is forward, backward and SGD, in {settings.precision}{layout}. Speed-ups and shares are of torch "
         "eager's. Memory is what the step allocates: held after forward, and at its peak."
+        + " Llama and Qwen3 have bfloat16 weights instead."
+        * (results["on_gpu"] and settings.precision != "32-true")
     )
     memories = (f"{kind}, MiB".ljust(12) for kind in ("held", "peak"))
-    page.table("model".ljust(15), "setup".ljust(25), "step, ms", SPEEDUP, *memories, "loss gap", "first step, s")
+    times = "step, ms", "card busy, ms"
+    page.table("model".ljust(15), "setup".ljust(25), *times, SPEEDUP, *memories, "loss gap", "first step, s")
     for name in settings.models:
-        public = MODELS[name]
+        public = public_model(name, results["on_gpu"])
         size = settings.batch_size or (public.gpu_batch if results["on_gpu"] else public.cpu_batch)
         rows.append({"model": name, "size": [size, *public.item], "setups": _measure(public, size, settings)})
         write_json(page.folder / "results.json", results)
@@ -235,7 +283,7 @@ def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
         page.table("model".ljust(15), "setup".ljust(25), "largest batch", "limit")
         for row in rows:
             for setup, entry in row["setups"].items():
-                entry |= _largest_batch(MODELS[row["model"]], setup, row["size"][0], settings)
+                entry |= _largest_batch(public_model(row["model"], True), setup, row["size"][0], settings)
                 page.row(row["model"], setup, entry["largest_batch"], entry["limit"])
     results["summary"] = _summarize(page, rows)
     failed = [(row["model"], *item) for row in rows for item in row["setups"].items() if "failure" in item[1]]

@@ -1,7 +1,8 @@
-"""Nine models as their libraries define them, each with a seeded batch and a loss."""
+"""Models as their libraries define them, each with a seeded batch and a loss. A CPU gets the large ones cut down."""
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +18,13 @@ class PublicModel(NamedTuple):
     item: tuple[int, ...]
     blocks: tuple[str, ...]  # the classes that activation checkpointing wraps
     kind: str = "classifier"
+    vocabulary: int = 0
+    has_half_weights: bool = False  # and then runs without autocast
+    liger: str | None = None  # the name of its family, if Liger can patch it
 
     def model(self, seed: int = 0) -> nn.Module:
         torch.manual_seed(seed)
-        return self.build(importlib.import_module(self.library))
+        return self.build(importlib.import_module(self.library)).train()
 
     def batch(self, size: int, device: torch.device, seed: int = 0) -> tuple[tuple[Tensor, ...], Tensor]:
         """The model's arguments, and the target."""
@@ -30,7 +34,7 @@ class PublicModel(NamedTuple):
             return torch.randint(bound, sizes, generator=generator).to(device)
 
         if self.kind == "language":
-            tokens = below(QWEN3["vocab_size"], *shape)
+            tokens = below(self.vocabulary, *shape)
             return (tokens,), tokens.roll(-1, 1)
         x = torch.randn(shape, generator=generator).to(device)
         if self.kind == "denoiser":
@@ -48,6 +52,12 @@ class PublicModel(NamedTuple):
 # The proportions of Qwen3-0.6B at a quarter of its width, with few layers and a vocabulary to match.
 QWEN3 = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 2}
 QWEN3 |= {"head_dim": 128, "num_hidden_layers": 6, "vocab_size": 1024}
+# Qwen3-0.6B and Llama-3.2-1B, with a vocabulary that is cut so that the loss does not hide the layers.
+_BOTH = {"vocab_size": 32000, "num_key_value_heads": 8, "use_cache": False}
+FULL_QWEN3 = _BOTH | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+FULL_QWEN3 |= {"num_attention_heads": 16, "head_dim": 128}
+FULL_LLAMA = _BOTH | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+FULL_LLAMA |= {"num_attention_heads": 32}
 UNET = {
     "block_out_channels": (64, 128, 128),
     "layers_per_block": 1,
@@ -65,16 +75,35 @@ def _as_if_trained(resnet: Any) -> nn.Module:
     return resnet
 
 
+def _language(
+    model: str, config: str, block: str, options: dict[str, Any], batch: int, tokens: int, **others: Any
+) -> PublicModel:
+    def build(hub: Any) -> nn.Module:
+        return getattr(hub, model)(getattr(hub, config)(**options))
+
+    vocabulary = options.get("vocab_size", 30000)
+    return PublicModel("transformers", build, 8, batch, (tokens,), (block,), "language", vocabulary, **others)
+
+
+def _from_timm(name: str, block: str, **options: Any) -> PublicModel:
+    return PublicModel("timm", lambda timm: timm.create_model(name, **options), 8, 128, _IMAGE, (block,))
+
+
+_qwen3 = partial(_language, "Qwen3ForCausalLM", "Qwen3Config", "Qwen3DecoderLayer", liger="qwen3")
+_llama = partial(_language, "LlamaForCausalLM", "LlamaConfig", "LlamaDecoderLayer", liger="llama")
+_gpt2 = partial(_language, "GPT2LMHeadModel", "GPT2Config", "GPT2Block")
+_bert = partial(_language, "BertForMaskedLM", "BertConfig", "BertLayer")
+
 MODELS = {
-    "resnet50": PublicModel("torchvision.models", lambda vision: vision.resnet50(), 8, 128, _IMAGE, ("Bottleneck",)),
+    "resnet50": PublicModel("torchvision.models", lambda vision: vision.resnet50(), 8, 256, _IMAGE, ("Bottleneck",)),
     "mobilenet_v2": PublicModel(
-        "torchvision.models", lambda vision: vision.mobilenet_v2(), 8, 128, _IMAGE, ("InvertedResidual",)
+        "torchvision.models", lambda vision: vision.mobilenet_v2(), 8, 256, _IMAGE, ("InvertedResidual",)
     ),
     "efficientnet_b0": PublicModel(
         "timm",
         lambda timm: timm.create_model("efficientnet_b0"),
         8,
-        128,
+        256,
         _IMAGE,
         ("InvertedResidual", "DepthwiseSeparableConv"),
     ),
@@ -90,18 +119,14 @@ MODELS = {
         _IMAGE,
         ("Bottleneck",),
     ),
-    "vit_small": PublicModel(
-        "timm", lambda timm: timm.create_model("vit_small_patch16_224"), 8, 128, _IMAGE, ("Block",)
-    ),
-    "qwen3": PublicModel(
-        "transformers",
-        lambda hub: hub.Qwen3ForCausalLM(hub.Qwen3Config(**QWEN3)),
-        8,
-        256,
-        (256,),
-        ("Qwen3DecoderLayer",),
-        "language",
-    ),
+    "convnext_tiny": _from_timm("convnext_tiny", "ConvNeXtBlock"),
+    "swin_tiny": _from_timm("swin_tiny_patch4_window7_224", "SwinTransformerBlock"),
+    "vit_small": _from_timm("vit_small_patch16_224", "Block"),
+    "vit_base": _from_timm("vit_base_patch16_224", "Block", depth=2),
+    "bert": _bert({"num_hidden_layers": 2, "vocab_size": 1024}, 32, 128),
+    "gpt2": _gpt2({"n_layer": 2, "vocab_size": 1024, "use_cache": False}, 8, 128),
+    "llama": _llama(QWEN3, 4, 256),
+    "qwen3": _qwen3(QWEN3, 4, 256),
     "unet": PublicModel(
         "diffusers",
         lambda diffusers: diffusers.UNet2DModel(32, **UNET),
@@ -121,3 +146,19 @@ MODELS = {
         "segmenter",
     ),
 }
+_AT_FULL_SIZE = {
+    "vit_base": _from_timm("vit_base_patch16_224", "Block"),
+    "bert": _bert({}, 32, 512),
+    "gpt2": _gpt2({"use_cache": False}, 8, 1024),
+    "llama": _llama(FULL_LLAMA, 4, 2048, has_half_weights=True),
+    "qwen3": _qwen3(FULL_QWEN3, 4, 2048, has_half_weights=True),
+    "unet": MODELS["unet"]._replace(
+        build=lambda diffusers: diffusers.UNet2DModel(64, block_out_channels=(128, 256, 384, 512)),
+        gpu_batch=64,
+        item=(3, 64, 64),
+    ),
+}
+
+
+def public_model(name: str, on_gpu: bool) -> PublicModel:
+    return _AT_FULL_SIZE.get(name, MODELS[name]) if on_gpu else MODELS[name]

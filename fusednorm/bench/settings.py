@@ -18,7 +18,7 @@ CONTENDERS = ("fused", "torch", "compile", "liger")
 SETUPS = (
     *("torch", "convert", "recompute", "fused", "fused_recompute", "checkpointing", "selective"),
     *("compile", "compile_convert", "compile_recompute", "compile_budget", "compile_no_layout"),
-    "compile_convert_no_layout",
+    *("compile_convert_no_layout", "fused_graphs", "compile_graphs", "liger", "liger_convert", "liger_recompute"),
 )
 
 
@@ -51,7 +51,7 @@ class Settings:
     save: bool
 
     def __post_init__(self) -> None:
-        one_of("task", self.task, ("speed", "models", "host", "tune", "accuracy", "memory", "coverage"))
+        one_of("task", self.task, ("speed", "models", "host", "tune", "accuracy", "coverage"))
         one_of("device", self.device, ("auto", "cpu", "cuda"))
         at_least(1, "", self, "rounds")
         if self.task == "tune" and self.save and self.rounds < 6:

@@ -8,6 +8,7 @@ from fusednorm.tables import Page
 
 from .shapes import dimensions
 from .timing import SPEEDUP, Times, mean_speedup, speedup_of
+from .workloads import DTYPES
 
 Row = dict[str, Any]
 LARGE = 2_000_000  # elements; smaller inputs measure the host, and stay out of the means
@@ -30,6 +31,12 @@ def share_of_copy(row: Row, clock: str, name: str = "fused") -> float | None:
     return row["passes"] / 2 * copy["median_us"] / times["median_us"] if times and copy else None
 
 
+def gigabytes_a_second(row: Row, clock: str) -> float | None:
+    """Of the fewest passes that the op needs."""
+    times, moved = _times(row, "fused", clock), row["passes"] * row["elements"] * DTYPES[row["dtype"]].itemsize
+    return moved / times["median_us"] / 1000 if times else None
+
+
 def _shape(row: Row) -> str:
     size = dimensions(row["size"])
     return size if row["shape"].replace("x", "×") == size else f"{row['shape']} {size}"
@@ -42,7 +49,7 @@ def begin(page: Page, peers: list[str], on_gpu: bool) -> None:
     )
     columns = [heading for peer in peers for heading in (f"{peer}, µs", f"over {peer}".ljust(34))]
     mode = "mode".ljust(14 if on_gpu else 7)
-    page.table("op".ljust(19), "shape".ljust(30), "dtype", mode, "fused, µs", *columns, "of copy", "memory")
+    page.table("op".ljust(19), "shape".ljust(30), "dtype", mode, "fused, µs", *columns, "GB/s  ", "of copy", "memory")
 
 
 def _time(row: Row, name: str, clock: str) -> str:
@@ -56,6 +63,7 @@ def add(page: Page, row: Row, peers: list[str]) -> None:
     for clock in (clock for clock in CLOCKS if _times(row, "copy", clock)):
         share = share_of_copy(row, clock) if row["elements"] >= LARGE else None
         cells = [cell for peer in peers for cell in (_time(row, peer, clock), speedup(row, peer, clock) or "-")]
+        cells += [f"{rate:,.0f}" if (rate := gigabytes_a_second(row, clock)) else "-"]
         cells += [f"{share:.0%}" if share else "-", f"{ours / theirs:.2f}" if ours and theirs else "-"]
         mode = f"{row['mode']}, graph" if clock == "graph" else row["mode"]
         page.row(row["op"], _shape(row), row["dtype"], mode, _time(row, "fused", clock), *cells)

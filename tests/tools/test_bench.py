@@ -190,13 +190,26 @@ def test_the_summary_counts_losses_and_leaves_out_small_inputs():
     assert entry["interval"] == pytest.approx([2, 2])
 
 
-def test_accuracy_and_memory_tasks(tmp_path, monkeypatch):
+def test_the_accuracy_task(tmp_path, monkeypatch):
     monkeypatch.setattr("fusednorm.bench.accuracy.OFFSETS", [0.0, 1e6])
     errors = run("bench", tmp_path, "task=accuracy")["errors"]["LayerNorm"]
     assert errors["fusednorm"][1] < 2e-6 and errors["torch"][1] > 1e-3
-    resnet, _, transformer, _, unet, _ = run("bench", tmp_path, "task=memory")["rows"]
-    assert all(row["fused_bytes"] == pytest.approx(row["torch_bytes"], rel=0.01) for row in (resnet, transformer))
-    assert unet["fused_bytes"] == pytest.approx(unet["torch_bytes"] * 2 / 3, rel=0.01)
+
+
+def test_a_kernels_rate_counts_its_passes():
+    from fusednorm.bench.speed_report import gigabytes_a_second
+
+    row = {"passes": 5, "elements": 10**6, "dtype": "bf16", "contenders": {"fused": {"graph": {"median_us": 4}}}}
+    assert (gigabytes_a_second(row, "graph"), gigabytes_a_second(row, "eager")) == (2500, None)
+
+
+@pytest.mark.parametrize(("name", "millions"), [("vit_base", 87), ("qwen3", 506), ("llama", 1104), ("gpt2", 124)])
+def test_a_gpu_gets_the_models_at_full_size(name, millions):
+    from fusednorm.bench.public_models import public_model
+
+    pytest.importorskip((public := public_model(name, on_gpu=True)).library)
+    with torch.device("meta"):
+        assert round(sum(parameter.numel() for parameter in public.model().parameters()) / 1e6) == millions
 
 
 @pytest.mark.parametrize("suite", ["headline", "full", "smoke"])
