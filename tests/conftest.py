@@ -51,10 +51,11 @@ SLOW_FILES = {
     "distributed": [],
     "inductor": ["test_the_inlined_maths_gives_the_values_and_the_layout_of_the_kernels"],
     "kernel_cache": ["test_a_cold_compile_is_cached"],
+    "liger": ["test_a_patched_norm_follows_ligers_options"],
     "load": [],
     "real_models": ["test_language_models"],
     "torch_stack": ["test_opcheck_on_every_op_as_it_is_really_called"],
-    "train": ["test_a_run_trains_both_norms_alike_and_reports"],
+    "train": ["test_enlarged_digits_and_a_card_that_waits_for_the_host"],
     "train_any_model": [],
     "train_data": ["test_a_file_as_people_save_it_gives_its_pixels"],
     "train_resume": ["test_a_finished_run_of_an_earlier_release_opens_whole"],
@@ -64,34 +65,59 @@ SLOW_FILES = {
 }
 
 
-def _covering_every_pair(items):
-    """A few of these tests, in which any two parameters still meet in all their values."""
-    pairs = {
-        item: set(
-            itertools.combinations(sorted((name, repr(value)) for name, value in item.callspec.params.items()), 2)
-        )
-        for item in items
-    }
-    missing = set().union(*pairs.values())
-    while missing:
-        yield (best := max(pairs, key=lambda item: len(pairs[item] & missing)))
-        missing -= pairs[best]
+# It also leaves out these tests, which are costly and have a smaller neighbour.
+SLOW_TESTS = {
+    "test_a_norm_is_known_by_what_it_computes_under_any_name",
+    "test_a_rebuilt_output_and_a_second_run_keep_the_bits",
+    "test_a_full_card_and_a_cache_that_cannot_be_written_stop_no_later_launch",
+    "test_an_output_is_dropped_and_rebuilt_to_the_bit",
+    "test_gradgradcheck",
+    "test_more_activations_and_their_derivatives",
+    "test_more_than_2_31_elements",
+    "test_random_graphs_keep_their_bits",
+    "test_random_norms",
+    "test_random_programs",
+    "test_random_programs_under_autocast",
+    "test_reduce_overhead",
+    "test_ten_million_values_a_channel",
+    "test_the_finders_try_the_converted_model",
+    "test_the_request_for_huge_pages_can_be_switched_off",
+}
+
+
+def _left_out(items, together):
+    """Of each grid, a few tests remain in which any `together` parameters still meet in all their values."""
+    grids = defaultdict(dict)
+    for item in items:
+        values = sorted((name, repr(value)) for name, value in item.callspec.params.items())
+        grids[item.function][item] = set(itertools.combinations(values, together))
+    kept = set()
+    for covered in grids.values():
+        missing = set().union(*covered.values())
+        while missing:
+            kept.add(best := max(covered, key=lambda item: len(covered[item] & missing)))
+            missing -= covered[best]
+    return set(items) - kept
+
+
+def _is_slow(item):
+    name = item.originalname
+    return name in SLOW_TESTS or name not in SLOW_FILES.get(item.path.stem.removeprefix("test_"), [name])
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.originalname not in SLOW_FILES.get(item.path.stem.removeprefix("test_"), [item.originalname]):
-            item.add_marker(pytest.mark.slow)
+    if not torch.cuda.is_available():
+        interpreted = [item for item in items if item.get_closest_marker("pairwise") and item.get_closest_marker("gpu")]
+        dropped = _left_out(interpreted, together=2)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
+    # `make test` tries each value of a parameter once, and leaves the rest of a grid to the slow tests.
+    grids = [item for item in items if hasattr(item, "callspec")]
+    for item in {*filter(_is_slow, items), *_left_out(grids, together=1)}:
+        item.add_marker(pytest.mark.slow)
     if torch.cuda.is_available():
         return
-    grids = defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("pairwise") and item.get_closest_marker("gpu"):
-            grids[item.function].append(item)
-    dropped = {item for grid in grids.values() for item in set(grid) - set(_covering_every_pair(grid))}
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
     if os.environ.get("PYTEST_XDIST_WORKER_COUNT") == "2":
         # One worker fills the cache of CPU kernels while the other interprets; else both would compile the same ones.
         first = {
