@@ -27,18 +27,22 @@ def _has_unseen_writes(reading: Reading, of_inputs: set[int | None]) -> bool:
         origin = reading.origins[node]
         if "native_dropout" in str(origin.target):  # its node does not show whether it was training
             return True
-        if not node.writes or effects.updated_statistics(origin) is not None:
+        if not node.writes:
             continue
-        if effects.written_over(origin) is not None:
+        if effects.updated_statistics(origin) is not None:
+            if node.overwrites - of_inputs:  # torch updates running statistics without a trace
+                return True
+        elif effects.written_over(origin) is not None:
             written |= node.overwrites - of_inputs
         elif any(operand.value is not None for operand in node.operands):
             return True  # such as an autograd Function, a custom op or a hook
         else:
             switches_grad |= "autocast" not in str(origin.target) and "log_api_usage" not in str(origin.target)
-    # `detach` and `.data` give another name to the memory, and one that autograd does not follow.
+    # `detach`, `.data` and a view as another dtype give the memory a name that autograd does not follow.
     aliases = [node for node in reading.calls if node.memory in written]
     are_followed = all(node.is_new or node.overwrites or node.name in MAY_BE_VIEWS for node in aliases)
-    return bool(written) and (switches_grad or not are_followed)
+    has_bit_casts = len({(node.memory, node.value.dtype) for node in aliases}) > len(written)
+    return bool(written) and (switches_grad or has_bit_casts or not are_followed)
 
 
 def keeps_its_tensors_private(reading: Reading, matches: Sequence[Match]) -> bool:

@@ -160,10 +160,9 @@ class Value:
                 return tensor, parts
             operands = [tensor]
         # A product in a half type is rounded to that first.
-        rounds_once = product_dtype in (self.dtype, torch.float32) and self.dtype is not torch.float64
-        if rounds_once and all(
-            operand.dtype is not torch.float64 and self._lies_alike(operand) for operand in operands
-        ):
+        rounds_once = product_dtype in (self.dtype, torch.float32)
+        has_doubles = torch.float64 in (self.dtype, *[operand.dtype for operand in operands])
+        if rounds_once and not has_doubles and all(map(self._lies_alike, operands)):
             return cast_with_checksum(self.context.backend, self.dtype, *operands)
         tensor = reduce(torch.mul, operands)
         if tensor.dtype == self.dtype and self._lies_alike(tensor):
