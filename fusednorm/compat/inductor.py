@@ -11,6 +11,7 @@ from fusednorm.compat.names import Feature, find
 
 _SETTINGS = {
     "triton.cudagraphs": True,
+    "compile_threads": 1,  # there is no code to compile, so a pool of processes would start for nothing
     "layout_optimization": False,  # the code has chosen its layouts
     "selective_decompose": False,  # which would trace the graph again, and lose its marks for recomputing
     # Of the passes after autograd, only the one that lets an op update a buffer in place is wanted.
