@@ -100,7 +100,7 @@ class _TakesOptions(Fused):
         for with_options in _WithOptions.__subclasses__():
             plain: Any = with_options.__bases__[-1]
             if type(self) is plain or type(self) is with_options:
-                self.__class__ = with_options if self._has_options() else plain
+                change_class(self, with_options if self._has_options() else plain)
 
     def extra_repr(self) -> str:
         extras = [name for name in ("weight_offset", "out_dtype") if getattr(self, name, None)]

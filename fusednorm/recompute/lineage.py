@@ -190,8 +190,9 @@ def _written_as(recipe: Recipe, dtype: torch.dtype) -> Recipe | None:
     if isinstance(recipe, Step) and recipe.function in VIEW_STEPS:
         operand = _written_as(recipe.operands[0], dtype)
         return operand and recipe._replace(operands=(operand,))
-    can_cast = isinstance(recipe, Norm) and recipe.rebuilder.takes_a_dtype and recipe.dtype is None
-    return recipe._replace(dtype=dtype) if can_cast else None  # type: ignore[union-attr]
+    if isinstance(recipe, Norm) and recipe.rebuilder.takes_a_dtype and recipe.dtype is None:
+        return recipe._replace(dtype=dtype)
+    return None
 
 
 def _of_copy(node: Any, nodes_left: int) -> Lineage | None:

@@ -1,6 +1,7 @@
 """What a norm's autograd node remembers, so that its result can be rebuilt."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +24,7 @@ class NormRecord:
     def __init__(self, rebuilder: Rebuilder, weight: Tensor | None, bias: Tensor | None, y: Tensor) -> None:
         self.rebuilder = rebuilder
         self.storage, self.witness = weakref.ref(y.untyped_storage()), compat.version_witness(y)
-        self.sources: list[Source | None] | None = None  # known once a later norm's walk has passed
+        self.sources: Sequence[Source | None] | None = None  # known once a later norm's walk has passed
         self.parameters: list[Tensor | None] | None = None
         nbytes = (0 if weight is None else weight.nbytes) + (0 if bias is None else bias.nbytes)
         self.has_small_parameters = nbytes <= SMALL_PARAMETERS * y.nbytes

@@ -59,7 +59,8 @@ def _has_only_views_behind(view: Tensor, base: Tensor) -> bool:
 
 def _is_a_cast_weight(node: Any) -> bool:
     """Under autocast these are a quarter of all that is saved, and nothing can be made of them."""
-    return type(node) is nodes.CAST and hasattr(node.next_functions[0][0], "variable")
+    is_a_cast = type(node) is nodes.CAST
+    return is_a_cast and hasattr(node.next_functions[0][0], "variable")
 
 
 def _holds_exactly(dtype: torch.dtype, number: float) -> bool:

@@ -61,7 +61,7 @@ class NativeLaunches:
         stream = self.current_stream(self.device)
         for start, fixed, takes_a_tuple, programs, arguments, scalars in self.launches:
             if takes_a_tuple:
-                start(programs, 1, 1, stream, *fixed, arguments(pointers) + scalars)
+                start(programs, 1, 1, stream, *fixed, (*arguments(pointers), *scalars))
             else:
                 start(programs, 1, 1, stream, *fixed, *arguments(pointers), *scalars)
         return True
