@@ -22,7 +22,7 @@ from fusednorm.moments import std, std_mean, var, var_mean
 from fusednorm.ops.dispatch import use_backend
 from fusednorm.recompute.dropping import recompute_norms
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AddNorm",
