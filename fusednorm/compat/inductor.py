@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fusednorm.compat.names import Feature, find
 
@@ -46,3 +46,10 @@ def temporary_cuda_graphs() -> Iterator[None]:
     finally:
         if are_all_new:
             find("torch._inductor.cudagraph_trees.reset_cudagraph_trees")()
+
+
+def written_with(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """Has the kernel that Inductor generates for a traced tensor write it with these strides."""
+    force = find("torch._inductor.inductor_prims.force_stride_order")
+    are_known = all(type(stride) is int for stride in strides)  # torch 2.11 cannot sort symbols
+    return force(tensor, strides) if force is not None and are_known else tensor

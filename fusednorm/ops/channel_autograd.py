@@ -73,6 +73,8 @@ class ChannelDerivative:
         self.norm, self.wanted = norm, Wanted(*gradient_dtypes(*operands[:4]))
         self.saves_input = not _needs_no_input(operands, norm)
         self.plans = Plans(self._plan, any_sizes)
+        compiler = dispatch.compiler_of(operands.x)
+        self.is_in_generated_code = compiler is not None and compiler.generates_code
         if not self.saves_input:
             self.for_the_activation = None if norm.activation is None else "y"
             self.rebuilder = Rebuilder(None, (), norm.backend)
@@ -106,6 +108,9 @@ class ChannelDerivative:
             dy = torch.zeros_like(x, dtype=self.norm.out_dtype)
         if x is None:  # no wanted gradient depends on it, so dy can stand in
             x = dy.detach()
+        if self.is_in_generated_code and x.dim() > 3 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
+            # Inductor would make a pooling's gradient contiguous, for the op to transpose.
+            dy, second_dy = (g if g is None else compat.written_with(g, x.stride()) for g in (dy, second_dy))
         return self.plans.run_backward(
             ctx.known, None, ChannelBackwardOperands(x, residual, weight, bias, stats, dy, second_dy)
         )

@@ -9,6 +9,7 @@ from torch import nn
 import fusednorm
 from cases import CASES
 from fusednorm import functional as fn
+from fusednorm.kernels.description import Copies
 from fusednorm.ops import dispatch
 from helpers import (
     BF16,
@@ -142,3 +143,21 @@ def test_inductor_recomputes_the_inlined_maths(as_on_a_gpu, norm):
         call(x).sin().sum().backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad, 1e-5)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_poolings_gradient_arrives_in_the_norms_layout(cpu, fresh_plans, monkeypatch, dynamic):
+    copied, laid_out = [], Copies.laid_out
+
+    def watched(copies, tensor, strides):
+        copied.append((result := laid_out(copies, tensor, strides)) is not tensor)
+        return result
+
+    monkeypatch.setattr(Copies, "laid_out", watched)
+    plain = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    plain, x = plain.to(memory_format=torch.channels_last), channels_last(randn(4, 8, 6, 6))
+    model = fusednorm.convert(copy.deepcopy(plain))
+    for call in torch.compile(model, dynamic=dynamic), plain:
+        call(x).sin().sum().backward()
+    assert copied and (dynamic or not any(copied))  # with sizes that may change, only the values are promised
+    assert_near(model[0].weight.grad, plain[0].weight.grad, 1e-4)
