@@ -202,7 +202,10 @@ def test_random_programs_under_autocast(cpu, fitted):
         plain, program = program_of(*lines), program_of(*lines)
         try:
             want = observed(plain, operands(), around=autocast(F16))
-        except RuntimeError:  # torch's own check of in-place writes
+            if "register_hook" in "".join(lines):
+                torch.compiler.reset()
+                observed(torch.compile(program_of(*lines), backend="eager"), operands(), around=autocast(F16))
+        except RuntimeError:  # torch's own check of in-place writes, which a hook sets off under torch 2.11's Dynamo
             continue
         torch.compiler.reset()
         try:

@@ -68,7 +68,7 @@ def test_a_private_tensor_takes_none_and_keeps_its_bits(cpu, between):
         {"between": lambda y: (y.detach().mul_(2), y)[1]},
         {"between": lambda y: (y.view(torch.int32).add_(1), y)[1]},
         {"between": without_grad},
-        {"between": Doubling.apply},
+        {"between": lambda y: Doubling.apply(y)},
         {"shows": "input"},
         {"shows": "view"},
         {"starts_with_the_norm": True},

@@ -137,7 +137,8 @@ def test_a_file_of_format_1_keeps_what_has_a_meaning_and_names_the_rest_once(kin
         for name in "layer_norm", "batch_norm":
             assert_parity(CASES[name].fused, CASES[name].exact, *CASES[name].inputs())
     card = cards.card_of(randn(1))
-    assert len(caught) == 1 and card.config(STREAMED) == configs.Streamed(tile=1024, lanes=128)
+    assert sum(warning.category is RuntimeWarning for warning in caught) == 1  # the interpreter may add others
+    assert card.config(STREAMED) == configs.Streamed(tile=1024, lanes=128)
     assert card.config(OWNED).longest == 2**18 and card.config(BACKWARD) == configs.default(BACKWARD)
     wide, held = (card.config(FORWARD._replace(norm="rms", size=size)) for size in (32768, 4096))
     assert (wide.chunk, held.chunk, held.late) == (4096, 0, True)
