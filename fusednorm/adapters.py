@@ -197,6 +197,9 @@ class _NoticingLiger:
         if liger.norm_class() is not None and "_original_class" in vars(type(module)):
             module.__class__ = patchable_class(module._original_class)
 
+    def __delete__(self, module: Any) -> None:
+        del vars(module)[liger.ATTRIBUTE]
+
 
 def _before_ligers(adapted: Any, for_ligers: Adapter) -> property:
     """Returns a class's `forward` that goes before the one that Liger binds to a module, and before no other."""
@@ -218,10 +221,11 @@ class Patchable:
     """Marks the class of a converted module that Liger has patched."""
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        return _new_patchable, (self._original_class,), self.__getstate__()
+        return new_patchable, (self._original_class, liger.norm_class()), self.__getstate__()
 
 
-def _new_patchable(original: type[nn.Module]) -> nn.Module:
+def new_patchable(original: type[nn.Module], ligers: type[nn.Module]) -> nn.Module:
+    """Pickles refer to this function by name. They name Liger's class too, so that loading imports it."""
     return object.__new__(patchable_class(original))
 
 
@@ -241,7 +245,7 @@ def _subclass(original: type[nn.Module], adapter: Adapter | None) -> type[nn.Mod
     members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
     members |= {"_original_class": original, "_has_own_formula": adapter is not None}
     members |= {"_converted_forward": forward, "forward": compat.scripted_as(forward, original.forward)}
-    members |= {} if hasattr(original, liger.ATTRIBUTE) else {liger.ATTRIBUTE: _NoticingLiger()}
+    members |= {liger.ATTRIBUTE: _NoticingLiger()} if liger.may_patch(original) else {}
     # `super().forward` then reaches fusednorm's SyncBatchNorm, which unlike torch's can be traced.
     is_torchs_sync = issubclass(original, batchnorm.SyncBatchNorm) and not issubclass(original, modules.Fused)
     between = (modules.SyncBatchNorm,) if is_torchs_sync and original is not batchnorm.SyncBatchNorm else ()

@@ -24,6 +24,12 @@ def is_its_forward(function: object) -> bool:
     return (kind := norm_class()) is not None and function is kind.forward
 
 
+def may_patch(kind: Any) -> bool:
+    """A class that has its own use for the attribute is none that Liger knows."""
+    names = getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+    return is_its_forward(kind.forward) or not (hasattr(kind, ATTRIBUTE) or ATTRIBUTE in names)
+
+
 def has_patched(module: Any) -> bool:
     if torch.compiler.is_dynamo_compiling():  # it would look `forward` up on the class. Liger binds this one with it
         return "extra_repr" in module.__dict__

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import fusednorm
 from foreign import assert_same, converted, module_of, rms
-from helpers import on_kernels, primitive_calls, randn
+from helpers import assert_near, on_kernels, primitive_calls, randn
 
 
 class MyNorm(nn.Module):
@@ -101,3 +101,24 @@ def test_a_batch_norm_that_would_stay_unsynchronised_is_refused_before_any_chang
     assert type(model[0]) is nn.BatchNorm1d
     model = fusednorm.SyncBatchNorm.convert_sync_batchnorm(model[:2], group := object())
     assert type(model[1]) is ScaledOverRanks and model[1].process_group is group
+
+
+class CastingNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.casting_mode = "wide"
+
+    def forward(self, x):
+        return F.rms_norm(x, x.shape[-1:]) * (2 if self.casting_mode == "wide" else 3)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_attribute_with_the_name_of_ligers_is_like_any_other(cpu, is_compiled):
+    torch.compiler.reset()
+    model, x = fusednorm.convert(nn.Sequential(CastingNorm())), randn(4, 8)
+    call = torch.compile(model, backend="fusednorm", fullgraph=True) if is_compiled else model
+    for mode, factor in ("wide", 2), ("narrow", 3):
+        model[0].casting_mode = mode
+        with on_kernels():
+            assert_near(call(x), factor * F.rms_norm(x, (8,)))
+    assert fusednorm.explain(model).endswith("1 of 1 fused")
