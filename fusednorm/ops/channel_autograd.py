@@ -110,7 +110,8 @@ class ChannelDerivative:
             x = dy.detach()
         if self.is_in_generated_code and x.dim() > 3 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
             # Inductor would make a pooling's gradient contiguous, for the op to transpose.
-            dy, second_dy = (g if g is None else compat.written_with(g, x.stride()) for g in (dy, second_dy))
+            dy = compat.written_with(dy, x.stride())
+            second_dy = None if second_dy is None else compat.written_with(second_dy, x.stride())
         return self.plans.run_backward(
             ctx.known, None, ChannelBackwardOperands(x, residual, weight, bias, stats, dy, second_dy)
         )
