@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from fusednorm import compat
 from fusednorm.graph.match import Match, is_float
 from fusednorm.graph.nodes import Node
-from fusednorm.kernels.layout import has_strides, order_of, strides_in_order
+from fusednorm.kernels.layout import is_channels_last, order_of
 
 _CONVOLUTIONS = {getattr(F, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _PRODUCTS = {getattr(space, name) for space in (torch, Tensor) for name in ("matmul", "mm", "bmm", "addmm")}
@@ -73,25 +73,20 @@ def _with_the_readers_dtype(match: Match) -> Match:
     return replace(match, out_dtype=reader.value.dtype, read_through=(*match.read_through, *between))
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    order = (0, *range(2, tensor.dim()), 1)
-    return not tensor.is_contiguous() and has_strides(tensor, strides_in_order(tensor.shape, order))
-
-
 def _gives_the_same_layout(path: tuple[Node, ...]) -> bool:
     """A convolution's result is channels_last if either its input or its weight is, and a linear's is contiguous."""
     *between, reader = path
     if reader.writes or not is_float(reader):
         return False
     if reader.function in _CONVOLUTIONS:
-        return _is_channels_last(reader.value) and all(map(_is_idle_dropout, between))
+        return is_channels_last(reader.value) and all(map(_is_idle_dropout, between))
     return reader.function is F.linear and reader.value.is_contiguous()
 
 
 def _with_the_inputs_layout(match: Match) -> Match:
     """torch's GroupNorm and InstanceNorm may transpose a channels_last input, for the next layer to transpose back."""
     x, norm = match.x.value, match.call
-    if norm is None or match.op not in ("group_norm", "instance_norm") or not _is_channels_last(x):
+    if norm is None or match.op not in ("group_norm", "instance_norm") or not is_channels_last(x):
         return match
     paths = list(_paths(match.last, _takes_any_layout))
     if not (paths and match.residual is None and all(map(_gives_the_same_layout, paths))):

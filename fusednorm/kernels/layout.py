@@ -170,6 +170,12 @@ def plain_rows(rows: int, width: int) -> RowView:
     return RowView(Axes(1, 1, rows), width, 1, strides, strides, strides, strides)
 
 
+def is_channels_last(tensor: Tensor) -> bool:
+    """And not contiguous as well."""
+    order = (0, *range(2, tensor.dim()), 1)
+    return not tensor.is_contiguous() and has_strides(tensor, strides_in_order(tensor.shape, order))
+
+
 def order_of(tensor: Tensor) -> tuple[int, ...]:
     return order_in_memory(tensor.shape, tensor.stride())
 

@@ -17,7 +17,7 @@ from fusednorm.kernels.contracts import (
     ChannelOperands,
     RebuildOperands,
 )
-from fusednorm.kernels.layout import accumulator
+from fusednorm.kernels.layout import accumulator, is_channels_last
 from fusednorm.ops import channels, dispatch, reference
 from fusednorm.ops.channels import Wanted
 from fusednorm.ops.dispatch import Path
@@ -108,7 +108,7 @@ class ChannelDerivative:
             dy = torch.zeros_like(x, dtype=self.norm.out_dtype)
         if x is None:  # no wanted gradient depends on it, so dy can stand in
             x = dy.detach()
-        if self.is_in_generated_code and x.dim() > 3 and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
+        if self.is_in_generated_code and x.dim() > 3 and is_channels_last(x):
             # Inductor would make a pooling's gradient contiguous, for the op to transpose.
             dy = compat.written_with(dy, x.stride())
             second_dy = None if second_dy is None else compat.written_with(second_dy, x.stride())
