@@ -62,8 +62,7 @@ class Experiment:
             raise UsageError("batch_size must be at least 2 for BatchNorm")
         model = self.model("torch", 0)
         if self.architecture is None:
-            x, target = self._first(2)
-            libraries.check_fit(model, (x, target), self.data.classes)
+            libraries.check_fit(model, self._first(2), self.data.classes)
 
     def _first(self, count: int) -> Batch:
         items = default_collate([self.data.train[index] for index in range(min(count, len(self.data.train)))])

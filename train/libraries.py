@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .data import Data
+from .data import Batch, Data
 from .settings import UsageError, briefly, literal
 
 
@@ -42,7 +42,7 @@ def instantiated(config: dict[str, Any], data: Data) -> nn.Module:
     return model.train()
 
 
-def check_fit(model: nn.Module, batch: tuple[Tensor, Tensor], classes: int) -> None:
+def check_fit(model: nn.Module, batch: Batch, classes: int) -> None:
     x, target = batch
     try:
         with torch.no_grad():

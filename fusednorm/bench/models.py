@@ -267,9 +267,9 @@ def run(settings: Settings, results: dict[str, Any], page: Page) -> bool:
     page.paragraph(
         f"A step is forward, backward and SGD, in {settings.precision}{layout}. Speed-ups and shares are of torch "
         "eager's. Memory is what the step allocates: held after forward, and at its peak."
-        + " Llama and Qwen3 have bfloat16 weights instead."
-        * (results["on_gpu"] and settings.precision != "32-true")
     )
+    if results["on_gpu"] and settings.precision != "32-true":
+        page.paragraph("Llama and Qwen3 have bfloat16 weights instead.")
     memories = (f"{kind}, MiB".ljust(12) for kind in ("held", "peak"))
     times = "step, ms", "card busy, ms"
     page.table("model".ljust(15), "setup".ljust(25), *times, SPEEDUP, *memories, "loss gap", "first step, s")

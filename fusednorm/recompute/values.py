@@ -152,7 +152,7 @@ class Value:
         if isinstance(recipe, Step) and recipe.function is Tensor.to:
             (recipe,) = recipe.operands
         if isinstance(recipe, Step) and recipe.function is torch.mul:
-            operands, parts = [carry_out(operand)[0] for operand in recipe.operands], None
+            operands = [carry_out(operand)[0] for operand in recipe.operands]
             product_dtype = torch.promote_types(*[operand.dtype for operand in operands])
         else:
             tensor, parts = carry_out(recipe)
